@@ -1,0 +1,9 @@
+"""What a defender can do: train under a defense, then audit the result."""
+
+from . import detectors, training
+from .detectors import *  # noqa: F403
+from .training import *  # noqa: F403
+
+__all__ = []
+__all__ += detectors.__all__
+__all__ += training.__all__

@@ -1,0 +1,155 @@
+from collections.abc import Iterable, Sequence
+from itertools import product
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from ...learning.inference import batches
+from ...learning.models import Classifier
+from ...learning.packing import Array
+from ...learning.progress import progress
+from ...learning.training import Batch, Job, LossTerm, Trained
+from .base import DEFENDER, Defense, Pool, Train
+from .defended import Blend, Defended
+
+_SURVEY_STEPS = 6
+_CALIBRATION_IMAGES = 1024
+
+
+class AgentSubspace(Defense):
+    """Train a model without each agent, hold the models close, and serve from between them.
+
+    Datta & Shadbolt (2022). The penalty is 1 - cosine, as their text says; their algorithm's
+    sign would push the models apart.
+    """
+
+    kind = "agent-subspace"
+
+    beta: float = 0.05
+    """The weight of the penalty. A negative one pushes the endpoints apart."""
+    inference: Literal["centre", "ensemble"] = "centre"
+    samples: PositiveInt = 1000
+    """Points that the ensemble draws, uniformly, from the simplex."""
+    endpoint_data: Literal["others", "own"] = "others"
+    """Ablation: `own` trains each endpoint on its agent's data and the defender's."""
+    shared_start: bool = True
+    """Ablation: false gives each endpoint its own initial weights."""
+    sequential: bool = False
+    """Ablation: train the first endpoint to the end, then draw the others towards it."""
+
+    def fit(self, pool: Pool, train: Train) -> Defended:
+        jobs = [self._job(pool, agent) for agent in pool.agents(needed_by=self)]
+        method = self._in_sequence if self.sequential else self._together
+        endpoints, cosines = method(jobs, pool, train)
+        members = {job.name: end.weights for job, end in zip(jobs, endpoints, strict=True)}
+        names = list(members)
+
+        def blend(shares: Iterable[float]) -> Blend:
+            return _calibrated(Blend(shares=dict(zip(names, shares, strict=False))), members, pool)
+
+        points = self.samples if self.inference == "ensemble" else 0
+        draws = torch.empty(points, len(names)).exponential_(generator=pool.generator("simplex"))
+        centre = blend([1 / len(names)] * len(names))
+        return Defended(
+            blueprint=pool.blueprint,
+            members=members | {"centre": centre.weights(members)},
+            served=("centre",),
+            blends=tuple(map(blend, (draws / draws.sum(1, keepdim=True)).tolist())),
+            survey=tuple(map(blend, _lattice(min(len(names), 3)))),
+            details={"endpoint_cosines": cosines},
+        )
+
+    def _job(self, pool: Pool, agent: int) -> Job:
+        own = (pool.owners == agent) | (pool.owners == DEFENDER)
+        return Job(
+            name=f"endpoint-{agent}",
+            rows=own if self.endpoint_data == "own" else pool.rows_without(agent),
+            weights_seed=0 if self.shared_start else agent,
+        )
+
+    def _together(
+        self, jobs: list[Job], pool: Pool, train: Train
+    ) -> tuple[list[Trained], list[float]]:
+        """One round an epoch. Each endpoint is drawn to where the others stood as it began."""
+        endpoints = train([job.replace(epochs=0) for job in jobs])
+        directions, cosines = _directions(endpoints, pool), []
+        for _ in progress("Agent Subspace", range(pool.training.epochs)):
+            others = (directions.sum(0) - directions) / max(len(jobs) - 1, 1)
+            endpoints = train(
+                [
+                    job.replace(start=start, epochs=1, losses=self._pull(anchor))
+                    for job, start, anchor in zip(jobs, endpoints, others, strict=True)
+                ]
+            )
+            directions = _directions(endpoints, pool)
+            if not directions.isfinite().all():
+                break
+            cosines.append(_mean_cosine(directions))
+        return endpoints, cosines
+
+    def _in_sequence(
+        self, jobs: list[Job], pool: Pool, train: Train
+    ) -> tuple[list[Trained], list[float]]:
+        endpoints = train(jobs[:1])
+        pull = self._pull(_directions(endpoints, pool)[0])
+        endpoints += train([job.replace(losses=pull) for job in jobs[1:]])
+        directions = _directions(endpoints, pool)
+        return endpoints, [_mean_cosine(directions)] if directions.isfinite().all() else []
+
+    def _pull(self, anchor: Tensor) -> tuple[LossTerm, ...]:
+        return (CosinePull(anchor=anchor, weight=self.beta),) if self.beta else ()
+
+
+class CosinePull(LossTerm):
+    """The mean of 1 - cosine between the parameters and some fixed directions."""
+
+    kind = "cosine-pull"
+    static = True
+
+    anchor: Array
+    """The mean of those directions as unit vectors, which is all that the mean cosine needs."""
+    weight: float
+
+    def __call__(self, model: Classifier, batch: Batch, logits: Tensor) -> Tensor:
+        parameters = torch.cat([parameter.flatten() for parameter in model.parameters()])
+        return self.weight * (1 - (parameters * self.anchor).sum() / parameters.norm())
+
+
+def _directions(endpoints: Sequence[Trained], pool: Pool) -> Tensor:
+    names = [name for name, _ in pool.blueprint.build().network.named_parameters()]
+    flat = [torch.cat([end.weights[name].flatten() for name in names]) for end in endpoints]
+    return nn.functional.normalize(torch.stack(flat))
+
+
+def _mean_cosine(directions: Tensor) -> float:
+    count = len(directions)
+    pairs = directions.double().sum(0).square().sum().item() - count
+    return pairs / (count * (count - 1)) if count > 1 else 1.0
+
+
+def _lattice(corners: int) -> list[list[float]]:
+    """Evenly spaced points of the line or triangle between the first endpoints."""
+    steps = product(range(_SURVEY_STEPS + 1), repeat=corners if corners > 1 else 0)
+    return [[n / _SURVEY_STEPS for n in point] for point in steps if sum(point) == _SURVEY_STEPS]
+
+
+@torch.no_grad()
+def _calibrated(blend: Blend, members: dict[str, dict[str, Tensor]], pool: Pool) -> Blend:
+    """The blend with BatchNorm statistics measured on the defender's images, if there are any."""
+    rows = pool.trusted_rows()[:_CALIBRATION_IMAGES]
+    statistics = [key for key in next(iter(members.values())) if ".running_" in key]
+    if not statistics or len(rows) < 2:
+        return blend
+    model = pool.model(blend.weights(members))
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.reset_running_stats()
+            layer.momentum = None  # a plain average over the batches
+            layer.train()
+    size = min(len(rows), 256)
+    for images in batches(pool.images[rows[: len(rows) // size * size]].pixels, pool.device, size):
+        model(images)
+    weights = model.weights()
+    return blend.replace(buffers={key: weights[key] for key in statistics})

@@ -1,0 +1,82 @@
+"""What a defense is given, and what it must do."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from ...learning.errors import InputError
+from ...learning.images import Images, indices
+from ...learning.methods import Method
+from ...learning.models import Blueprint, Classifier
+from ...learning.seeds import CPU, generator
+from ...learning.training import Job, Trained, Training
+from .defended import Defended
+
+DEFENDER = 0
+
+Train = Callable[[Sequence[Job]], list[Trained]]
+"""Runs jobs on the pool, side by side where there are workers for it."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """All that the defender knows. Nothing here says which agents attack or what is poisoned."""
+
+    images: Images
+    owners: Tensor
+    """The agent that sent each row. The defender is agent 0."""
+    blueprint: Blueprint
+    training: Training
+    seed: int
+    device: torch.device = CPU
+
+    def agents(self, needed_by: Method | None = None) -> list[int]:
+        """The contributors other than the defender. A method that names itself requires one."""
+        agents = [agent for agent in self.owners.unique().tolist() if agent != DEFENDER]
+        if needed_by and not agents:
+            raise InputError(f"{needed_by.name} needs an agent beside the defender; add one")
+        return agents
+
+    def trusted_rows(self, needed_by: Method | None = None) -> Tensor:
+        """The defender's own rows. A method that names itself requires some."""
+        rows = indices(self.owners == DEFENDER)
+        if needed_by and not len(rows):
+            raise InputError(f"{needed_by.name} needs a protocol.defender_share above 0")
+        return rows
+
+    def rows_without(self, agent: int) -> Tensor:
+        return indices(self.owners != agent)
+
+    def generator(self, *purpose: str | int) -> Generator:
+        """A stream of the defender's own, which no attacker's draws can coincide with."""
+        return generator(self.seed, "defense", *purpose)
+
+    def model(self, weights: Mapping[str, Tensor]) -> Classifier:
+        return self.blueprint.build(weights, device=self.device)
+
+    def serve(self, *trained: Trained, **record: Any) -> Defended:
+        """The outcome of a defense that serves one model, or the average answer of several."""
+        names = ["model"] if len(trained) == 1 else [f"member-{i}" for i in range(len(trained))]
+        members = {name: member.weights for name, member in zip(names, trained, strict=True)}
+        return Defended(blueprint=self.blueprint, members=members, served=tuple(names), **record)
+
+
+class Defense(Method):
+    role = "defense"
+
+    @abstractmethod
+    def fit(self, pool: Pool, train: Train) -> Defended:
+        """Turn the pool into jobs, have them trained, and say what to serve."""
+
+
+class NoDefense(Defense):
+    """Plain training on everything that was contributed."""
+
+    kind = "none"
+
+    def fit(self, pool: Pool, train: Train) -> Defended:
+        return pool.serve(*train([Job()]))

@@ -1,0 +1,81 @@
+"""What a defense hands back: its models, how they answer, and a record of what it did."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...learning.inference import infer
+from ...learning.models import Blueprint, Classifier
+from ...learning.packing import Array, Weights
+from ...learning.seeds import CPU
+from ...learning.settings import Settings
+
+
+class Blend(Settings):
+    """A model whose weights are a weighted sum of the members'."""
+
+    shares: dict[str, float]
+    buffers: Weights = {}
+    """BatchNorm statistics of its own, since the members' do not describe it."""
+
+    def weights(self, members: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        parts = [(share, members[name]) for name, share in self.shares.items()]
+        mixed = {
+            key: torch.stack([share * weights[key] for share, weights in parts]).sum(0)
+            if tensor.is_floating_point()
+            else tensor
+            for key, tensor in parts[0][1].items()
+        }
+        return mixed | self.buffers
+
+
+class Defended(Settings):
+    blueprint: Blueprint
+    members: dict[str, Weights]
+    """Every model worth keeping, by name."""
+    served: tuple[str, ...]
+    """The members that answer, by averaging their probabilities. The audit covers each."""
+    routes: dict[int, str] = {}
+    """The member that answers an agent who says who it is."""
+    blends: tuple[Blend, ...] = ()
+    """If any, these answer in place of `served`."""
+    survey: tuple[Blend, ...] = ()
+    """Models to score for the report alone."""
+    dropped: Array | None = None
+    """The rows of the pool that it left out."""
+    relabelled: Array | None = None
+    """The rows whose labels it replaced."""
+    details: dict[str, Any] = {}
+    """Anything else that it did, as plain JSON values."""
+
+    def model(self, member: str | None = None, device: torch.device = CPU) -> Classifier:
+        """A member as a classifier of images in [0, 1]; by default the first one served."""
+        return self.blueprint.build(self.members[member or self.served[0]], device=device)
+
+    def predict(
+        self, pixels: Tensor, caller: int | None = None, device: torch.device = CPU
+    ) -> Tensor:
+        """Class probabilities for uint8 images [N, H, W, C], as answered to agent `caller`."""
+        if caller in self.routes:
+            answering = [self.members[self.routes[caller]]]
+        elif self.blends:
+            answering = (blend.weights(self.members) for blend in self.blends)
+        else:
+            answering = (self.members[name] for name in self.served)
+        pixels = pixels.to(device)
+        total, count = torch.zeros(()), 0
+        for model in self._loaded(iter(answering), device):
+            total, count = total + infer(model, pixels).softmax(1), count + 1
+        return total / count
+
+    def only(self, blends: Sequence[Blend]) -> "Defended":
+        """The same members, answering through these blends."""
+        return self.replace(blends=blends, routes={})
+
+    def _loaded(self, states: Iterator[Weights], device: torch.device) -> Iterator[Classifier]:
+        model = self.blueprint.build(device=device)
+        for weights in states:
+            model.network.load_state_dict(weights)
+            yield model

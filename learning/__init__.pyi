@@ -1,0 +1,17 @@
+from .datasets import Data as Data
+from .datasets import Dataset as Dataset
+from .errors import InputError as InputError
+from .images import Images as Images
+from .images import Shape as Shape
+from .models import Blueprint as Blueprint
+from .models import Classifier as Classifier
+from .models import Model as Model
+from .models import QuickCnn as QuickCnn
+from .models import SmallCnn as SmallCnn
+from .training import Batch as Batch
+from .training import Job as Job
+from .training import LossTerm as LossTerm
+from .training import Schedule as Schedule
+from .training import Trained as Trained
+from .training import Training as Training
+from .training import Transform as Transform

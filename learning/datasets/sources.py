@@ -1,0 +1,77 @@
+"""The `[data]` table: which images, and how many."""
+
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import PositiveInt, field_validator
+
+from ..errors import InputError, unknown
+from ..files import existing
+from ..images import Images
+from ..seeds import generator
+from ..settings import Settings
+from .arrays import read_npz
+from .dataset import Dataset
+from .named import NAMED, data_folder
+
+
+class Data(Settings):
+    source: str = "mnist-5k"
+    """A dataset's name or the path of an `.npz` file."""
+    train_images: PositiveInt | None = None
+    """Use only this many training images. The sample is the same for every seed."""
+    test_images: PositiveInt | None = None
+    """Use only this many test images."""
+    merge_splits: bool = False
+    """Share out the test images too. Scoring then needs `protocol.held_out_share`."""
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _check_source(cls, given: Any) -> str:
+        source = str(given)
+        if source in NAMED or (data_folder() / f"{source}.npz").is_file():
+            return source
+        path = Path(source).expanduser()
+        if path.name == source and not path.suffix and not path.exists():
+            raise unknown(
+                "dataset", source, [*NAMED, *(f.stem for f in data_folder().glob("*.npz"))]
+            )
+        return str(existing(path).resolve())
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether mirrored images are known to keep their labels."""
+        named = NAMED.get(Path(self.source).stem)
+        return named is not None and named.mirrors
+
+    def load(self) -> Dataset:
+        path = Path(self.source)
+        if not path.is_absolute():
+            path = data_folder() / f"{self.source}.npz"
+        stat = path.stat() if path.exists() else None
+        return _load(self, path, stat and (stat.st_mtime_ns, stat.st_size))
+
+
+@lru_cache(maxsize=1)
+def _load(data: Data, path: Path, version: tuple[int, int] | None) -> Dataset:
+    """A sweep reads its data once. `version` tells an edited file from the one in memory."""
+    whole = read_npz(path) if version else NAMED[data.source].load()
+    train, test = whole.train, whole.test
+    if data.merge_splits:
+        train, test = Images.join([train, test]), test[:0]
+    return Dataset(
+        _sample(train, data.train_images, "data.train_images"),
+        _sample(test, data.test_images, "data.test_images"),
+        whole.classes,
+    )
+
+
+def _sample(images: Images, count: int | None, setting: str) -> Images:
+    if count is None or count == len(images):
+        return images
+    if count > len(images):
+        raise InputError(f"{setting}: {count} is more than the {len(images)} that there are")
+    # Not the first rows: many files are sorted by class.
+    return images[torch.randperm(len(images), generator=generator(0, setting))[:count]]

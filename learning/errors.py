@@ -1,0 +1,18 @@
+"""The error for bad input, and how it suggests a fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A setting or file that the user can fix. The command line prints it and exits with 2."""
+
+
+def unknown(what: str, given: object, valid: Iterable[str]) -> InputError:
+    """Name a wrong word and the nearest valid one, or all of them if none is near."""
+    choices = sorted(valid)
+    nearest = get_close_matches(str(given).lower(), choices, n=1)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+    return InputError(
+        f"unknown {what} {given!r}; {hint}" if choices else f"unknown {what} {given!r}"
+    )

@@ -1,0 +1,80 @@
+"""Finding the files that users name, and writing ours whole or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from itertools import count
+from pathlib import Path
+
+from .errors import InputError
+
+
+def existing(path: str | Path) -> Path:
+    """The path, or an error that names its nearest neighbour."""
+    path = Path(path).expanduser()
+    if path.exists():
+        return path
+    neighbours = [entry.name for entry in path.parent.glob("*")]
+    nearest = get_close_matches(path.name, neighbours, n=1)
+    hint = f"; did you mean '{path.with_name(nearest[0])}'?" if nearest else ""
+    raise InputError(f"no such file or folder: '{path}'{hint}")
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Replace a file in one step, so that no reader sees a part of it."""
+    draft = _draft_beside(path)
+    try:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_vacant(folder: Path) -> None:
+    """Refuse, before any work, a folder that `publish` could not create."""
+    if folder.exists():
+        if not folder.is_dir() or any(folder.iterdir()):
+            raise InputError(f"'{folder}' is in use and is never overwritten; choose a new folder")
+        if folder.samefile(Path.cwd()) or os.path.ismount(folder):
+            raise InputError(f"'{folder}' cannot be replaced; choose a new folder inside it")
+    try:
+        probe = _draft_beside(folder)
+        probe.mkdir()
+        probe.rmdir()
+    except OSError as error:
+        raise InputError(f"cannot write to '{folder}': {error.strerror}") from None
+
+
+@contextmanager
+def draft_folder(folder: Path) -> Iterator[Path]:
+    """A hidden folder to fill and `publish`. Whatever is not published is removed."""
+    draft = _draft_beside(folder)
+    draft.mkdir()
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def publish(draft: Path, folder: Path) -> Path:
+    """Rename a draft to `folder`, or to `folder-2`... if another run has taken that name."""
+    folder = folder.resolve()
+    for number in count(1):
+        target = folder.with_name(f"{folder.name}-{number}") if number > 1 else folder
+        try:
+            if target.exists():
+                target.rmdir()  # only succeeds when it is empty
+            return draft.rename(target)
+        except OSError:
+            if not target.exists():
+                raise
+    raise AssertionError("unreachable")
+
+
+def _draft_beside(path: Path) -> Path:
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")

@@ -1,0 +1,25 @@
+from itertools import pairwise
+
+from torch import nn
+
+from ..images import Shape
+from .base import Model
+from .pooling import MaxPool
+
+
+class SmallCnn(Model):
+    """The multi-agent paper's network, of 15,722 parameters on CIFAR-10 (Datta & Shadbolt, 2022).
+
+    The paper gives only the widths and that count; the layers are our reconstruction.
+    """
+
+    kind = "small-cnn"
+    static = True
+
+    def __call__(self, shape: Shape, classes: int) -> nn.Module:
+        layers: list[nn.Module] = []
+        for before, after in pairwise((shape.channels, 16, 32, 32)):
+            # Pooling first gives the same values and leaves ReLU a quarter of the work.
+            layers += [nn.Conv2d(before, after, 3, padding=1), MaxPool(), nn.ReLU()]
+        head = [nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, classes)]
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *head)

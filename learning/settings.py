@@ -1,0 +1,66 @@
+"""Frozen, validated values: the one form for files, the Python API, messages and cache keys."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from .errors import InputError, unknown
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Settings(BaseModel):
+    """A frozen model that refuses unknown keys. A field's docstring is its documentation."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        polymorphic_serialization=True,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                raise unknown("key", key, cls.model_fields)
+        return given
+
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        """Validate what a user wrote, reporting its first fault in one line."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise InputError(_describe(error.errors()[0])) from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return self.parse(given | changes)
+
+
+def _describe(fault: ErrorDetails) -> str:
+    context, given = fault.get("ctx", {}), fault["input"]
+    match fault["type"]:
+        case "value_error":
+            message = str(context["error"])
+        case "literal_error":
+            message = str(unknown("value", given, re.findall("'(.*?)'", context["expected"])))
+        case "missing":
+            message = "this key is required"
+        case "tuple_type":
+            message = f"should be a list, not {given!r}"
+        case "model_type":
+            message = f"should be a table of settings, not {given!r}"
+        case _:
+            message = f"{fault['msg'].removeprefix('Input ')}, not {given!r}"
+    # Pydantic also names the member of a union that failed, such as "dict[int,int]".
+    path = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
+    return f"{path}: {message}" if path else message

@@ -1,0 +1,90 @@
+"""A job's images, resident on the device and served as augmented batches."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Generator, Tensor, nn
+
+from ..errors import InputError
+from ..images import Images, indices, take, to_float
+from ..inference import infer
+from ..seeds import generator
+from .jobs import Batch, Job
+from .recipes import Training
+
+
+class Batches:
+    def __init__(self, job: Job, pool: Images, classes: int, training: Training, seed: int) -> None:
+        self._job, self._classes, self._training = job, classes, training
+        self._pixels = pool.pixels
+        self._labels = pool.labels if job.labels is None else job.labels
+        device = pool.labels.device
+        rows = torch.arange(len(pool), device=device) if job.rows is None else indices(job.rows)
+        # Drawn for the whole pool, so that no job of a run trains on another's validation rows.
+        draws = torch.rand(len(pool), generator=generator(seed, "validation")).to(device)
+        held_out = draws[rows] < training.validation_share
+        self._rows, self._validation_rows = rows[~held_out], rows[held_out]
+        if job.extra is not None:
+            self._append(job.extra)
+        if not len(self._rows):
+            raise InputError(f"there are no images left to train {job.name!r} on")
+        self.size = min(training.batch_size, len(self._rows))
+
+    def __len__(self) -> int:
+        return -(-len(self._rows) // self.size)
+
+    def epoch(self, rng: Generator) -> Iterator[Batch]:
+        """Every image once. The last batch is filled from the first, so all have one shape."""
+        order = self._rows[torch.randperm(len(self._rows), generator=rng, device=rng.device)]
+        order = torch.cat([order, order[: -len(order) % self.size]])
+        for rows in order.split(self.size):
+            batch = Batch(to_float(take(self._pixels, rows)), self._targets(rows), rows)
+            for transform in self._job.transforms:
+                batch = transform(batch, rng)
+            yield batch._replace(images=self._augment(batch.images, rng))
+
+    def validation_loss(self, model: nn.Module) -> float | None:
+        if not len(self._validation_rows):
+            return None
+        logits = infer(model, take(self._pixels, self._validation_rows))
+        targets = self._targets(self._validation_rows).cpu()
+        return nn.functional.cross_entropy(logits, targets).item()
+
+    def _append(self, extra: Images) -> None:
+        added = len(self._pixels) + torch.arange(len(extra), device=self._rows.device)
+        self._rows = torch.cat([self._rows, added])
+        self._pixels = torch.cat([self._pixels, extra.pixels])
+        soft = self._labels.ndim == 2
+        self._labels = torch.cat(
+            [self._labels, self._one_hot(extra.labels) if soft else extra.labels]
+        )
+
+    def _targets(self, rows: Tensor) -> Tensor:
+        labels = self._labels[rows]
+        return labels if labels.ndim == 2 else self._one_hot(labels)
+
+    def _one_hot(self, labels: Tensor) -> Tensor:
+        zeros = torch.zeros(len(labels), self._classes, device=labels.device)
+        return zeros.scatter_(1, labels[:, None], 1.0)
+
+    def _augment(self, images: Tensor, rng: Generator) -> Tensor:
+        if self._training.flip:
+            images = mirror_half(images)
+        if self._training.shift:
+            images = shift(images, self._training.shift, rng)
+        return images.contiguous(memory_format=torch.channels_last)
+
+
+def mirror_half(images: Tensor) -> Tensor:
+    """Mirror the first half of a batch: it is shuffled, so that half is a random one."""
+    half = (len(images) + 1) // 2
+    return torch.cat([images[:half].flip(3), images[half:]])
+
+
+def shift(images: Tensor, limit: int, rng: Generator) -> Tensor:
+    """Move each image by up to `limit` pixels each way, filling with black."""
+    count, _, height, width = images.shape
+    padded = nn.functional.pad(images, (limit,) * 4).permute(0, 2, 3, 1)
+    windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
+    top, left = torch.randint(2 * limit + 1, (2, count), generator=rng, device=rng.device)
+    return windows[torch.arange(count, device=rng.device), top, left].permute(0, 3, 1, 2)

@@ -1,0 +1,1 @@
+"""Built-in scenarios and studies, and example scripts."""

@@ -1,0 +1,107 @@
+"""The ServerApp of a run: train under the defense, then train the twin."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from ...defenses.training import Defended, Defense, NoDefense, Pool
+from ...learning.cache import cached
+from ...learning.devices import cores, describe_device
+from ...learning.fingerprints import fingerprint
+from ...learning.images import Images
+from ...learning.packing import digest
+from ...learning.settings import Settings
+from ...learning.training import Epoch, Job, Trained
+from ..cast import Cast
+from .client import client_app
+from .grid import LocalGrid
+from .server import Server
+
+OnEpoch = Callable[[Epoch], None]
+
+
+class Fitted(Settings):
+    """A defense's outcome, as it is cached."""
+
+    defended: Defended
+    history: tuple[Epoch, ...]
+    seconds: float
+
+
+class Played(NamedTuple):
+    fitted: Fitted
+    twin: Defended | None
+
+
+def play(cast: Cast, devices: list[torch.device], on_epoch: OnEpoch) -> Played:
+    """Run both apps in this process, with one worker for each of `devices`."""
+    played: list[Played] = []
+    grid = LocalGrid(client_app, len(cast.agents), devices)
+    grid.serve(make_server_app(cast, devices[0], on_epoch, played.append))
+    return played[0]
+
+
+def worker_devices(
+    device: torch.device, workers: int | None, *, spread: bool
+) -> list[torch.device]:
+    """One worker a core, or one a GPU: over all the GPUs if `spread`."""
+    if device.type == "cpu":
+        return [device] * (workers or cores())
+    gpus = range(torch.cuda.device_count() if spread else 0)
+    others = [torch.device("cuda", index) for index in gpus if index != device.index]
+    return [device, *others][:workers]
+
+
+def make_server_app(
+    cast: Cast, device: torch.device, on_epoch: OnEpoch, on_done: Callable[[Played], None]
+) -> ServerApp:
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, _: Context) -> None:
+        server, scenario = Server(grid, cast, device), cast.scenario
+        fitted = _fit(scenario.defense, server.collect(), server, "Training", on_epoch)
+        twin = None
+        if scenario.control:
+            clean = server.pool([Images.join(map(cast.share, cast.agents))])
+            twin = _fit(NoDefense(), clean, server, "Training the twin", lambda _: None).defended
+        on_done(Played(fitted, twin))
+
+    return app
+
+
+def _fit(defense: Defense, pool: Pool, server: Server, title: str, on_epoch: OnEpoch) -> Fitted:
+    history: list[Epoch] = []
+
+    def compute() -> Fitted:
+        started, train = time.perf_counter(), server.trainer(pool, title, on_epoch)
+
+        def train_and_record(jobs: Sequence[Job]) -> list[Trained]:
+            trained = train(jobs)
+            history.extend(record for job in trained for record in job.history)
+            return trained
+
+        defended = defense.fit(pool, train_and_record)
+        seconds = time.perf_counter() - started
+        return Fitted(defended=defended, history=tuple(history), seconds=seconds)
+
+    # Plain training ignores who sent what, so a clean run and any twin of it share one entry.
+    owners = "" if type(defense) is NoDefense else digest({"owners": pool.owners})
+    key = fingerprint(
+        defense,
+        pool.images,
+        owners,
+        pool.blueprint,
+        pool.training,
+        pool.seed,
+        describe_device(pool.device),
+        code=("agents", "defenses/training", "simulator/flower"),
+    )
+    fitted = cached("training", key, Fitted, compute)
+    for record in fitted.history[len(history) :]:
+        on_epoch(record)
+    return fitted

@@ -1,0 +1,104 @@
+"""The server's side of the pooled protocol: collect the data, then hand out training jobs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle
+
+import torch
+from flwr.app import Message, MessageType
+from flwr.serverapp import Grid
+
+from ...defenses.training import Pool
+from ...learning.images import Images
+from ...learning.packing import S, digest
+from ...learning.settings import Settings
+from ...learning.training import Epoch, Job, Trained
+from ..cast import Cast
+from .messages import Call, Contribution, Delivery, Order, from_records, to_records
+from .monitor import Monitor
+from .sessions import Session
+
+
+class Server:
+    def __init__(self, grid: Grid, cast: Cast, device: torch.device) -> None:
+        self._grid, self._cast, self._device = grid, cast, device
+        self._session = Session(cast=cast)
+        self._nodes = sorted(grid.get_node_ids())
+        self._round = 0
+
+    def collect(self) -> Pool:
+        """Ask every agent for its contribution."""
+        call = Call(session=self._session.key, scenario=self._cast.scenario)
+        replies = self._exchange(MessageType.QUERY, [call] * len(self._nodes), Contribution)
+        parts = [reply.images for reply in sorted(replies, key=lambda reply: reply.agent)]
+        return self.pool(parts)
+
+    def pool(self, contributions: Sequence[Images]) -> Pool:
+        scenario = self._cast.scenario
+        owners = torch.repeat_interleave(torch.tensor([len(part) for part in contributions]))
+        return Pool(
+            Images.join(contributions),
+            owners,
+            self._cast.blueprint,
+            scenario.training,
+            scenario.seed,
+            self._device,
+        )
+
+    def trainer(
+        self, pool: Pool, title: str, on_epoch: Callable[[Epoch], None]
+    ) -> Callable[[Sequence[Job]], list[Trained]]:
+        """The `train` that a defense calls: each call is one Flower round."""
+        pool_digest = digest(vars(pool.images))
+        self._session.pools = {pool_digest: pool.images}
+
+        def order(index: int, job: Job, alone: bool) -> Order:
+            training = (job.training or pool.training).settle(self._device)
+            # Threads change rounding. Jobs that could run side by side get one each even with a
+            # single worker, so that the number of workers changes nothing.
+            return Order(
+                session=self._session.key,
+                index=index,
+                job=job.replace(training=None),
+                blueprint=pool.blueprint,
+                training=training if alone else training.replace(threads=1),
+                seed=pool.seed,
+                pool_digest=pool_digest,
+            )
+
+        def train(jobs: Sequence[Job]) -> list[Trained]:
+            orders = [order(index, job, len(jobs) == 1) for index, job in enumerate(jobs)]
+            epochs = sum(each.job.epochs_to_run(each.training) for each in orders)
+            with Monitor(title, epochs, on_epoch) as monitor:
+                self._session.watcher = monitor
+                done = self._have_trained(orders)
+                done |= self._have_trained(
+                    each.replace(pool=pool.images) for each in orders if each.index not in done
+                )
+                trained = [done[each.index] for each in orders]
+                monitor.catch_up(record for job in trained for record in job.history)
+            return trained
+
+        return train
+
+    def _have_trained(self, orders: Iterable[Order]) -> dict[int, Trained]:
+        replies = self._exchange(MessageType.TRAIN, list(orders), Delivery)
+        return {reply.index: reply.trained for reply in replies if reply.trained is not None}
+
+    def _exchange(self, kind: str, requests: Sequence[Settings], form: type[S]) -> list[S]:
+        """Send the requests to the nodes in turn, and insist on an answer to each."""
+        if not requests:
+            return []
+        messages = [
+            Message(to_records(request), node, kind, group_id=str(self._round))
+            for request, node in zip(requests, cycle(self._nodes))
+        ]
+        replies = list(self._grid.send_and_receive(messages))
+        for reply in replies:
+            if reply.has_error():
+                raise RuntimeError(reply.error.reason)
+        if lost := len(messages) - len(replies):
+            raise RuntimeError(
+                f"{lost} of {len(messages)} clients were lost in round {self._round}"
+            )
+        self._round += 1
+        return [from_records(form, reply.content) for reply in replies]

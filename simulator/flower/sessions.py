@@ -1,0 +1,36 @@
+"""What a process holds for a run, so that clients need not be sent it or rebuild it."""
+
+import uuid
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from ...learning.images import Images
+from ...learning.training import Watcher
+from ..cast import Cast
+
+
+@dataclass
+class Session:
+    """In the server's process the server fills it; elsewhere the clients do, from messages."""
+
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    cast: Cast | None = None
+    pools: dict[str, Images] = field(default_factory=dict)
+    """By digest."""
+    watcher: Watcher = field(default_factory=Watcher)
+
+    def __post_init__(self) -> None:
+        _ALIVE[self.key] = self
+
+
+_ALIVE: WeakValueDictionary[str, Session] = WeakValueDictionary()
+_latest_remote: list[Session] = []
+
+
+def join(key: str) -> Session:
+    """The session with this key. A remote worker keeps only its latest."""
+    session = _ALIVE.get(key)
+    if session is None:
+        session = Session(key)
+        _latest_remote[:] = [session]
+    return session

@@ -1,0 +1,88 @@
+"""The result of a run, and the folder that stores it."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from pydantic import Field
+from safetensors import SafetensorError
+
+from ..defenses.detectors import Audited
+from ..defenses.training import Defended
+from ..learning.errors import InputError
+from ..learning.files import draft_folder, existing, publish
+from ..learning.packing import load, load_tensors, pack, save, save_tensors, unpack
+from ..learning.training import Epoch
+from .scoring import Scores
+
+FORMAT = 1
+
+
+class Result(Scores):
+    format: int = FORMAT
+    defender_payoff: float
+    audit: tuple[Audited, ...]
+    classes: tuple[str, ...]
+    pool_images: int
+    model_sha256: str
+    """Of the served weights' names and values."""
+    device: str
+    training_seconds: float
+    """What the defense took when it ran, even if this run found it in the cache."""
+    seconds: float
+
+    # These have files of their own.
+    scenario: dict[str, Any] = Field(exclude=True, repr=False)
+    """As plain values, so that opening a result never imports a method that it names."""
+    history: tuple[Epoch, ...] = Field(exclude=True, repr=False)
+    folder: Path | None = Field(None, exclude=True)
+
+    def to_json(self) -> str:
+        """The content of `result.json`."""
+        return json.dumps(json.loads(pack(self)[0]), indent=2) + "\n"
+
+    def store(self, folder: Path, defended: Defended) -> Self:
+        """Write a new folder in one step. If another run has taken the name, a number is added."""
+        texts = {
+            "result.json": self.to_json(),
+            "scenario.toml": tomli_w.dumps(self.scenario),
+            "history.jsonl": "".join(line.model_dump_json() + "\n" for line in self.history),
+        }
+        with draft_folder(folder) as draft:
+            for name, text in texts.items():
+                (draft / name).write_text(text, encoding="utf-8")
+            save_tensors(draft / "arrays.safetensors", pack(self)[1])
+            save_tensors(
+                draft / "model.safetensors",
+                defended.members[defended.served[0]],
+                blueprint=defended.blueprint.model_dump_json(),
+            )
+            save(draft / "defense.safetensors", defended)
+            return self.model_copy(update={"folder": publish(draft, folder)})
+
+    def defended(self) -> Defended:
+        """Every model of the run, ready to `predict`. This imports a user's own architecture."""
+        if self.folder is None:
+            raise InputError("this result was not stored, so it has no models")
+        return load(self.folder / "defense.safetensors", Defended)
+
+
+def load_result(folder: str | Path) -> Result:
+    """Open a run's folder. No code from it or named by it is run."""
+    folder = existing(folder)
+
+    def text(name: str) -> str:
+        return (folder / name).read_text(encoding="utf-8-sig")
+
+    try:
+        stored = json.loads(text("result.json"))
+        if stored["format"] > FORMAT:
+            raise InputError(f"its format is {stored['format']}, which needs a newer Backfire")
+        stored["scenario"] = tomllib.loads(text("scenario.toml"))
+        stored["history"] = [json.loads(line) for line in text("history.jsonl").splitlines()]
+        stored["folder"] = str(folder)
+        return unpack(Result, json.dumps(stored), load_tensors(folder / "arrays.safetensors")[0])
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise InputError(f"'{folder}' is not a complete result: {error}") from None

@@ -1,0 +1,116 @@
+"""One run, from a scenario to a stored result."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..defenses.detectors.auditing import Audited, check_clean_images, examine
+from ..defenses.training import Defended
+from ..learning.cache import cached
+from ..learning.devices import choose_device, describe_device, torch_threads
+from ..learning.errors import InputError
+from ..learning.files import check_vacant
+from ..learning.fingerprints import fingerprint
+from ..learning.packing import digest
+from ..learning.seeds import derive
+from ..learning.training import Epoch
+from .cast import Cast
+from .metrics import defender_payoff
+from .results import Result
+from .scenario import Scenario
+from .scoring import Scorer
+
+
+def run(
+    scenario: Scenario | str | Path = "demo",
+    *,
+    out: str | Path | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    on_metrics: Callable[[dict[str, float]], None] | None = None,
+) -> Result:
+    """Play a scenario, or the one that a file or built-in name holds, and store the result.
+
+    `out` is the new folder to write, by default one under `runs/`. `on_metrics` gets flat numbers
+    after each epoch, such as `{"epoch": 1, "model/loss": 1.9, "model/accuracy": 0.3}`.
+    """
+    started = time.perf_counter()
+    if not isinstance(scenario, Scenario):
+        scenario = Scenario.load(scenario)
+    if workers is not None and workers < 1:
+        raise InputError(f"workers should be at least 1, not {workers}")
+    folder = Path(out or time.strftime("runs/%Y%m%d-%H%M%S")).expanduser()
+    check_vacant(folder if out else folder.with_name(uuid.uuid4().hex))
+    chosen = choose_device(device)
+    cast = prepare(scenario, chosen)
+
+    # Imported late so that bad input is refused without waiting for Flower.
+    from .flower.apps import play, worker_devices
+
+    def on_epoch(record: Epoch) -> None:
+        numbers = record.model_dump(exclude={"job", "epoch"}, exclude_none=True)
+        if on_metrics:
+            on_metrics(
+                {"epoch": record.epoch} | {f"{record.job}/{k}": v for k, v in numbers.items()}
+            )
+
+    with torch_threads(cast.scenario.training.threads or 1):
+        devices = worker_devices(chosen, workers, spread=":" not in str(device))
+        fitted, twin = play(cast, devices, on_epoch)
+        defended = fitted.defended
+        scores = Scorer(cast, defended, twin, chosen).scores()
+        audit = tuple(_audit(cast, defended, chosen))
+    result = Result(
+        **dict(scores),
+        defender_payoff=defender_payoff(outcome.payoff for outcome in scores.attackers),
+        audit=audit,
+        classes=cast.dataset.classes,
+        pool_images=cast.pool_size,
+        model_sha256=_served_digest(defended),
+        device=describe_device(chosen),
+        training_seconds=fitted.seconds,
+        seconds=time.perf_counter() - started,
+        scenario=cast.scenario.model_dump(mode="json", exclude_none=True),
+        history=fitted.history,
+    )
+    return result.store(folder, defended)
+
+
+def prepare(scenario: Scenario, device: torch.device) -> Cast:
+    """Load the data and deal it out, refusing what could only fail after training."""
+    cast = Cast(scenario.settle(device))
+    for detector in scenario.audit.detectors:
+        try:
+            check_clean_images(detector, cast.share(cast.agents[0]), cast.blueprint.classes)
+        except InputError as error:
+            advice = "raise protocol.defender_share or set audit.detectors = []"
+            raise InputError(f"audit: {error} in the defender's share; {advice}") from None
+    return cast
+
+
+def _audit(cast: Cast, defended: Defended, device: torch.device) -> Iterator[Audited]:
+    scenario, clean = cast.scenario, cast.share(cast.agents[0])
+    for detector in scenario.audit.detectors:
+        for repeat in range(scenario.audit.repeats):
+            seed = derive(scenario.seed, "audit", repeat)
+            models = (defended.model(name, device) for name in defended.served)
+            key = fingerprint(
+                detector,
+                defended.blueprint,
+                _served_digest(defended),
+                clean,
+                seed,
+                describe_device(device),
+                code=("defenses/detectors",),
+            )
+            compute = partial(examine, detector, models, clean, cast.blueprint.classes, seed)
+            yield cached("audit", key, Audited, compute)
+
+
+def _served_digest(defended: Defended) -> str:
+    members = enumerate(defended.members[name] for name in defended.served)
+    return digest({f"{i}/{key}": tensor for i, member in members for key, tensor in member.items()})

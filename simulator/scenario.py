@@ -1,0 +1,57 @@
+"""A scenario: everything that decides the outcome of a run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pydantic import PositiveInt, field_validator
+
+from ..agents import Attackers
+from ..defenses.detectors import Detector, MmbdCso
+from ..defenses.training import Defense, NoDefense
+from ..learning.datasets import Data
+from ..learning.models import Model, QuickCnn
+from ..learning.settings import Settings
+from ..learning.training import Training
+from .documents import read_document, with_changes
+from .protocols import Pooled, Protocol
+
+
+class Audit(Settings):
+    detectors: tuple[Detector, ...] = (MmbdCso(),)
+    """An empty list skips the audit."""
+    repeats: PositiveInt = 1
+    """Runs of each detector, from different seeds."""
+
+
+class Scenario(Settings):
+    seed: int = 3407
+    control: bool = True
+    """Also train the twin: the same shares, seed and recipe with no poison and no defense."""
+    data: Data = Data()
+    model: Model = QuickCnn()
+    training: Training = Training()
+    protocol: Protocol = Pooled()
+    attackers: tuple[Attackers, ...] = ()
+    defense: Defense = NoDefense()
+    audit: Audit = Audit()
+
+    @field_validator("model", "protocol", mode="before")
+    @classmethod
+    def _default_kind(cls, given: Any, info: Any) -> Any:
+        default = cls.model_fields[info.field_name].default
+        return {"kind": default.kind} | given if isinstance(given, dict) else given
+
+    @classmethod
+    def load(cls, source: str | Path = "demo", changes: Mapping[str, Any] | None = None) -> Self:
+        """Read a TOML file or a built-in scenario, and apply `changes` by dotted path."""
+        return cls.parse(with_changes(read_document(source, "scenario"), changes or {}))
+
+    def vary(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with `changes` by dotted path, such as `{"attackers.0.count": 10}`."""
+        return self.parse(with_changes(self.model_dump(mode="json", exclude_unset=True), changes))
+
+    def settle(self, device: torch.device) -> Self:
+        """Fill in the defaults that depend on the hardware and the data."""
+        return self.replace(training=self.training.settle(device, mirrors=self.data.mirrors))

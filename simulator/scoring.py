@@ -1,0 +1,151 @@
+"""Measuring a defended model against the truth."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..agents.labels import NO_GOAL
+from ..defenses.training import Defended
+from ..learning.images import indices
+from ..learning.progress import progress
+from ..learning.settings import Settings
+from .cast import Agent, Cast
+from .metrics import Outcome, attacker_payoff, is_collapsed, mean, rates, share
+
+_SURVEY_IMAGES = 500
+_SURVEY_ATTACKERS = 3
+
+
+class Flagged(Settings):
+    """Rows that a defense dropped or relabelled, against the rows that carry a trigger."""
+
+    rows: int
+    precision: float | None
+    recall: float | None
+
+
+class SurveyPoint(Settings):
+    """A blend of a defense's members, scored on a sample against the first few attackers."""
+
+    shares: dict[str, float]
+    clean_accuracy: float | None
+    triggered_accuracy: float | None
+    asr: float | None
+
+
+class DefenseRecord(Settings):
+    """What the defense did."""
+
+    kind: str
+    members: tuple[str, ...]
+    dropped: Flagged | None
+    relabelled: Flagged | None
+    survey: tuple[SurveyPoint, ...]
+    details: dict[str, object]
+
+
+class Scores(Settings):
+    clean_accuracy: float
+    control_accuracy: float | None
+    """The twin's clean accuracy."""
+    collapsed: bool
+    """The model gives almost every image one class, so its attack rates mean nothing."""
+    diverged: bool
+    """Training ended in weights that are not finite."""
+    attackers: tuple[Outcome, ...]
+    defense: DefenseRecord
+
+
+class Scorer:
+    def __init__(
+        self, cast: Cast, defended: Defended, twin: Defended | None, device: torch.device
+    ) -> None:
+        self._cast, self._defended, self._twin, self._device = cast, defended, twin, device
+        self._test = cast.test_images()
+        self._clean_answers = self._answers(defended, self._test.pixels)
+
+    def scores(self) -> Scores:
+        test, twin = self._test, self._twin
+        weights = (t for member in self._defended.members.values() for t in member.values())
+        return Scores(
+            clean_accuracy=share(self._clean_answers == test.labels) or 0.0,
+            control_accuracy=twin and share(self._answers(twin, test.pixels) == test.labels),
+            collapsed=is_collapsed(self._clean_answers, test.labels),
+            diverged=not all(tensor.isfinite().all() for tensor in weights),
+            attackers=tuple(map(self._outcome, progress("Scoring", self._cast.attackers))),
+            defense=DefenseRecord(
+                kind=self._cast.scenario.defense.name,
+                members=tuple(self._defended.members),
+                dropped=self._flagged(self._defended.dropped),
+                relabelled=self._flagged(self._defended.relabelled),
+                survey=tuple(self._survey()),
+                details=self._defended.details,
+            ),
+        )
+
+    def _answers(self, model: Defended, pixels: Tensor, agent: Agent | None = None) -> Tensor:
+        return model.predict(pixels, agent and agent.number, self._device).argmax(1)
+
+    def _outcome(self, agent: Agent) -> Outcome:
+        attacker, test = agent.attacker, self._cast.test_images(agent)
+        assert attacker is not None
+        policy, triggered = attacker.policy, attacker.trigger(test.pixels)
+        measured = rates(self._answers(self._defended, triggered, agent), test.labels, policy)
+        answered_alike = test is self._test and agent.number not in self._defended.routes
+        answers = self._clean_answers
+        if not answered_alike:
+            answers = self._answers(self._defended, test.pixels, agent)
+        untriggered = rates(answers, test.labels, policy)
+        control = self._twin and rates(self._answers(self._twin, triggered), test.labels, policy)
+
+        poison, pool_size = attacker.poison, self._cast.pool_size
+        labels = self._cast.dataset.train.labels[agent.rows[poison.payload]]
+        dirty = int((policy.relabel(labels) != labels).sum())
+        stamped = len(poison.payload) + len(poison.cover)
+        shown = (policy.goal(test.labels) != NO_GOAL).int().argmax()
+        return Outcome(
+            **dict(measured),
+            agent=agent.number,
+            trigger=attacker.settings.trigger.name,
+            target=policy.target,
+            targets=tuple(policy.targets),
+            sources=None if policy.all_to_one else tuple(policy.goals),
+            images=len(agent.rows),
+            poisons=len(poison.payload),
+            covers=len(poison.cover),
+            dpr=dirty / pool_size,
+            cpr=(stamped - dirty) / pool_size,
+            opr=stamped / pool_size,
+            clean_accuracy=untriggered.triggered_accuracy,
+            untriggered_asr=untriggered.asr,
+            control_asr=control and control.asr,
+            control_asr_all=control and control.asr_all,
+            control_triggered_accuracy=control and control.triggered_accuracy,
+            payoff=attacker_payoff(measured, policy, abstains=attacker.abstains),
+            example=torch.stack([test.pixels[shown], triggered[shown]]),
+        )
+
+    def _flagged(self, rows: Tensor | None) -> Flagged | None:
+        if rows is None:
+            return None
+        rows = indices(rows).unique()
+        poisoned = self._cast.poisoned_rows()
+        precision, recall = share(torch.isin(rows, poisoned)), share(torch.isin(poisoned, rows))
+        return Flagged(rows=len(rows), precision=precision, recall=recall)
+
+    def _survey(self) -> Iterator[SurveyPoint]:
+        test = self._test[:: -(-len(self._test) // _SURVEY_IMAGES)]
+        attackers = [a.attacker for a in self._cast.attackers[:_SURVEY_ATTACKERS] if a.attacker]
+        for blend in self._defended.survey:
+            model = self._defended.only([blend])
+            attacks = [
+                rates(self._answers(model, each.trigger(test.pixels)), test.labels, each.policy)
+                for each in attackers
+            ]
+            yield SurveyPoint(
+                shares=blend.shares,
+                clean_accuracy=share(self._answers(model, test.pixels) == test.labels),
+                triggered_accuracy=mean([attack.triggered_accuracy for attack in attacks]),
+                asr=mean([attack.asr for attack in attacks]),
+            )
