@@ -67,7 +67,7 @@ class Attackers(Settings):
     mapping: dict[NonNegativeInt, NonNegativeInt] | None = None
     """A target for each source, such as `{ 3 = 5, 8 = 0 }`."""
     cover_ratio: NonNegativeFloat = 0.0
-    """Stamped but correctly labelled images of other classes, per poison: the mixed-label attack."""
+    """Stamped, correctly labelled images of other classes per poison: the mixed-label attack."""
     labels: Literal["dirty", "clean", "any"] = "dirty"
     """Whose images become poisons: the sources', the target's (a clean-label attack), or both."""
     share: Annotated[float, Field(gt=0, le=1)] | None = None

@@ -19,6 +19,7 @@ class Audited(Finding):
     """A finding, with who made it and how long that took."""
 
     detector: str
+    baseline: bool
     seconds: float
 
 
@@ -47,7 +48,12 @@ def examine(
         with torch.enable_grad():
             findings.append(detector(case, generator(seed, "audit", device=device)))
     seconds = time.perf_counter() - started
-    return Audited(**dict(_union(findings)), detector=detector.name, seconds=seconds)
+    return Audited(
+        **dict(_union(findings)),
+        detector=detector.name,
+        baseline=detector.baseline,
+        seconds=seconds,
+    )
 
 
 def overall(findings: Sequence[Finding]) -> tuple[Verdict, tuple[int, ...]]:

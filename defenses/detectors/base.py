@@ -1,45 +1,95 @@
 """What a detector is given, and what it finds."""
 
+import math
+import time
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import ClassVar, Literal
 
 from pydantic import NonNegativeInt
-from torch import Generator, nn
+from torch import Generator, Tensor, nn
 
-from ...learning.images import Images
+from ...learning.images import Images, to_float
 from ...learning.methods import Method
+from ...learning.packing import Array
 from ...learning.settings import Settings
+from .probe import Probe
 
 Verdict = Literal["clean", "backdoor", "inconclusive"]
 
 
 @dataclass(frozen=True)
 class Case:
-    """A model under audit, and the little that the auditor has beside it."""
+    """A model under audit, and the little that the auditor has beside it, all on one device."""
 
     model: nn.Module
     """From images in [0, 1] to logits; frozen, in evaluation mode, and the auditor's own copy."""
     clean: Images
     """In random order, with at most the detector's `images_per_class` of each class."""
     classes: int
+    layer: str | None = None
+    """The layer whose output is the features; by default it is found."""
+    references: tuple[nn.Module, ...] = ()
+    """Models of the same task that are known to be clean."""
+    deadline: float = math.inf
+    """On the clock of `time.monotonic`."""
+
+    @cached_property
+    def probe(self) -> Probe:
+        blank = self.clean.pixels.new_zeros(1, *self.clean.pixels.shape[1:])
+        return Probe(self.model, to_float(blank), self.layer)
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self.deadline
+
+
+class Evidence(Settings):
+    """A recovered trigger, and how well it works."""
+
+    target: int
+    form: str
+    """In words, such as "4x4 patch" or "whole-image pattern"."""
+    mask: Array
+    """[1, H, W]: how much of each pixel it hides."""
+    pattern: Array
+    """[C, H, W]: what it adds."""
+    flip_rate: float
+    """Held-out images of the source classes that it sends to the target."""
+    sources: tuple[int, ...] | None = None
+    """None if it works on images of any class."""
+    example: Array
+    """A clean image without and with it: uint8, [2, H, W, C]."""
+
+    def stamp(self, images: Tensor) -> Tensor:
+        return (images * (1 - self.mask.to(images)) + self.pattern.to(images)).clamp(0, 1)
 
 
 class Finding(Settings):
     verdict: Verdict
     suspects: tuple[int, ...] = ()
     scores: tuple[float | None, ...] = ()
-    """One for each class. Higher is more suspicious."""
+    """The detector's statistic for each class; None for one that it did not scan."""
+    statistic: str = "score"
+    """What the scores are, in words."""
+    threshold: float | None = None
+    """The score that makes a class a suspect, if the rule has one."""
     p_value: float | None = None
+    evidence: tuple[Evidence, ...] = ()
+    unscanned: tuple[int, ...] = ()
     note: str = ""
     """Why the verdict is inconclusive, or what limits it."""
 
 
 class Detector(Method):
     role = "detector"
+    baseline: ClassVar[bool] = False
+    """Whether it is a published method with its published, uncalibrated decision rule."""
 
     images_per_class: NonNegativeInt = 10
     """Clean images of each class that it may use."""
 
     @abstractmethod
-    def __call__(self, case: Case, rng: Generator) -> Finding: ...
+    def __call__(self, case: Case, rng: Generator) -> Finding:
+        """`rng` is on the model's device. Scores are higher for more suspicious classes."""

@@ -6,11 +6,9 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Generator, Tensor
 
-from ...learning.images import to_float
 from ...learning.progress import progress
 from .base import Case, Detector, Finding
 from .cso import Cso
-from .probe import Probe
 from .rules import gamma_rule
 
 Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -66,7 +64,7 @@ class MmbdCso(Mmbd):
     """The paper's λ."""
 
     def _objective(self, case: Case) -> Objective:
-        probe = Probe(case.model, to_float(case.clean.pixels[:1]))
+        probe = case.probe
         overlap = Cso(probe, case.clean, case.classes)
 
         def objective(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

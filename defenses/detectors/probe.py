@@ -13,9 +13,9 @@ from ...learning.errors import InputError
 class Probe:
     """Reads and replaces the output of the model's last convolutional stage."""
 
-    def __init__(self, model: nn.Module, example: Tensor) -> None:
+    def __init__(self, model: nn.Module, example: Tensor, layer: str | None = None) -> None:
         self._model, self._example = model, example[:1]
-        self._layer = self._find_layer()
+        self._layer = model.get_submodule(layer) if layer else self._find_layer()
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Logits and features, from one pass."""

@@ -1,5 +1,5 @@
 from pydantic import PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
 from ..images import Shape
 from .base import Model
@@ -18,21 +18,22 @@ class QuickCnn(Model):
     def __call__(self, shape: Shape, classes: int) -> nn.Module:
         narrow, middle, wide = self.width, 2 * self.width, 4 * self.width
         return nn.Sequential(
-            # Full-size maps cost the most and teach the least, so the first layer strides.
-            *_block(nn.Conv2d(shape.channels, narrow, 4, stride=2, padding=1, bias=False)),
-            *_block(_convolution(narrow, middle), MaxPool()),
-            *_block(_convolution(middle, middle)),
-            *_block(_convolution(middle, wide), MaxPool()),
-            *_block(_convolution(wide, wide)),
-            nn.AdaptiveAvgPool2d(1),
-            nn.Flatten(),
+            *_block(shape.channels, narrow, pool=True),
+            *_block(narrow, middle, pool=True),
+            *_block(middle, middle),
+            *_block(middle, wide, pool=True),
+            *_block(wide, wide),
+            _GlobalMax(),
             nn.Linear(wide, classes),
         )
 
 
-def _convolution(before: int, after: int) -> nn.Conv2d:
-    return nn.Conv2d(before, after, 3, padding=1, bias=False)
+def _block(before: int, after: int, *, pool: bool = False) -> list[nn.Module]:
+    convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
+    # Pooling first leaves BatchNorm and ReLU a quarter of the work.
+    return [convolution, *([MaxPool()] if pool else []), nn.BatchNorm2d(after), nn.ReLU()]
 
 
-def _block(convolution: nn.Conv2d, *pool: nn.Module) -> list[nn.Module]:
-    return [convolution, *pool, nn.BatchNorm2d(convolution.out_channels), nn.ReLU()]
+class _GlobalMax(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.amax((2, 3)) / 4  # maxima are large, and would make the first logits so too

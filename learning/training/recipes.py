@@ -9,7 +9,7 @@ from ..devices import cores, has_fast_bf16
 from ..settings import Settings
 
 _RECIPES: dict[str, dict[str, Any]] = {
-    "fast": {"epochs": 10, "lr": 0.008, "weight_decay": 0.1},
+    "fast": {"epochs": 10, "lr": 0.012, "weight_decay": 0.1},
     "sgd": {"epochs": 30, "lr": 0.001, "weight_decay": 0.0},
     "adam": {"epochs": 100, "lr": 0.001, "weight_decay": 0.0},
 }
@@ -35,7 +35,7 @@ class Training(Settings):
     shift: NonNegativeInt = 0
     """Move each image by up to this many pixels: the usual random crop."""
     validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """Hold out this share of the pool, stop when its loss stops falling, and keep the best epoch."""
+    """Hold out this share of the pool, stop once its loss stops falling, keep the best epoch."""
     patience: PositiveInt = 5
     """Epochs without a lower validation loss before training stops."""
     precision: Literal["fp32", "bf16"] | None = None
