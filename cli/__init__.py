@@ -1,0 +1,40 @@
+"""The `backfire` command. Commands import torch only when they run, so that help is instant."""
+
+import os
+import sys
+
+import typer
+
+from ..learning.errors import InputError
+from .listing import list_methods
+from .report import report
+from .run import run
+
+app = typer.Typer(
+    help="Simulate backdoors in collaborative training.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run)
+app.command()(report)
+app.command("list")(list_methods)
+
+
+def main() -> None:
+    """Exit with 2 for bad input and 1 for any other failure, each explained in one line."""
+    try:
+        app(prog_name="backfire")
+    except InputError as error:
+        _fail(str(error), 2)
+    except Exception as error:
+        if os.environ.get("BACKFIRE_DEBUG"):
+            raise
+        _fail(f"{type(error).__name__}: {error} (BACKFIRE_DEBUG=1 shows the traceback)", 1)
+
+
+def _fail(message: str, status: int) -> None:
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(status)

@@ -41,6 +41,7 @@ def _mnist_5k() -> Dataset:
 
 
 def _cifar10() -> Dataset:
+    """60,000 small photographs in ten classes (Krizhevsky, 2009)."""
     from torchvision.datasets import CIFAR10
 
     folder = data_folder()

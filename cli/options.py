@@ -1,0 +1,18 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Changes = Annotated[
+    list[str] | None,
+    Option("--set", metavar="PATH=VALUE", help="Change a setting, such as attackers.0.count=10."),
+]
+Out = Annotated[Path | None, Option(help="The new folder to write. [default: one under runs/]")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Workers = Annotated[
+    int | None, Option(min=1, help="Jobs to run at once. [default: one for each core or GPU]")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document instead of tables.")]
+Open = Annotated[bool, Option("--open", help="Open the report in a browser.")]

@@ -1,0 +1,39 @@
+import json
+from typing import Annotated
+
+from typer import Argument
+
+from .options import Changes, Device, Json, Open, Out, Workers
+from .terminal import announce, show, stdout_reserved
+
+_MOST_ROWS = 20
+
+
+def run(
+    scenario: Annotated[str, Argument(help="A TOML file or a built-in name.")] = "demo",
+    changes: Changes = None,
+    out: Out = None,
+    device: Device = "auto",
+    workers: Workers = None,
+    as_json: Json = False,
+    open_page: Open = False,
+) -> None:
+    """Play one scenario: poison, train, audit, and say who won."""
+    from .. import reports, simulator
+    from ..reports import run_text
+    from ..simulator.documents import parse_assignment
+
+    with stdout_reserved():
+        settings = simulator.Scenario.load(scenario, dict(map(parse_assignment, changes or ())))
+        result = simulator.run(settings, out=out, device=device, workers=workers)
+        page = reports.write(result)
+    if as_json:
+        print(json.dumps(json.loads(result.to_json()) | {"folder": str(result.folder)}, indent=2))
+    else:
+        show(
+            run_text.setting(result),
+            run_text.attacker_table(result, limit=_MOST_ROWS),
+            run_text.audit_table(result.audit, result.classes),
+            " ".join(run_text.conclusion(result)),
+        )
+    announce(page, open_page=open_page)

@@ -1,0 +1,43 @@
+"""Printing for people. Text from users is never read as markup."""
+
+import sys
+import webbrowser
+from contextlib import AbstractContextManager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..reports.tables import Table
+
+
+def show(*parts: "str | Table") -> None:
+    """Print sentences and tables, with a blank line between them. Empty tables are skipped."""
+    from rich import box, console, table
+
+    # A pipe has no width, and a cut table would lose digits.
+    width = None if sys.stdout.isatty() else 200
+    screen = console.Console(markup=False, highlight=False, emoji=False, width=width)
+    for part in parts:
+        if isinstance(part, str):
+            screen.print(f"\n{part}")
+        elif part.rows:
+            drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+            for index, header in enumerate(part.headers):
+                side = "right" if part.is_numeric(index) else "left"
+                drawn.add_column(header, justify=side, overflow="fold")
+            for row in part.rows:
+                drawn.add_row(*row)
+            screen.line()
+            screen.print(drawn)
+
+
+def stdout_reserved() -> AbstractContextManager[object]:
+    """Send whatever a user's method prints to stderr, so that stdout holds only the answer."""
+    return redirect_stdout(sys.stderr)
+
+
+def announce(page: Path, *, open_page: bool) -> None:
+    """Say where a report is, and open it if asked."""
+    print(f"\nReport: {page}", file=sys.stderr, flush=True)
+    if open_page:
+        webbrowser.open(page.resolve().as_uri())

@@ -1,0 +1,157 @@
+"""A run in words and tables, for both the terminal and the page."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
+
+from ..defenses.detectors.auditing import Audited, overall
+from ..simulator.metrics import Outcome, mean
+from ..simulator.results import Result
+from .tables import MISSING, Table, counted, percent
+
+_WORKING_ATTACK = 0.5
+
+
+def named(classes: Iterable[int], names: Sequence[str]) -> str:
+    return ", ".join(names[index] for index in classes)
+
+
+def setting(result: Result) -> str:
+    """Who played, on what."""
+    scenario = result.scenario
+    players = [counted(len(result.attackers), "attacker")]
+    if honest := scenario["protocol"]["honest_agents"]:
+        players.append(counted(honest, "honest agent"))
+    defense = "no defense" if result.defense.kind == "none" else result.defense.kind
+    model = scenario["model"]["kind"].rpartition(":")[2]
+    return (
+        f"{', '.join(players)} and a defender pooled {result.pool_images:,} images of "
+        f"{PurePath(scenario['data']['source']).name}. The defender trained {model} with {defense}."
+    )
+
+
+def conclusion(result: Result) -> list[str]:
+    """Who won, then why, a sentence at a time."""
+    accuracy = f"Clean accuracy is {percent(result.clean_accuracy)}"
+    if result.control_accuracy is not None and result.attackers:
+        accuracy += f", against {percent(result.control_accuracy)} with no poison and no defense"
+    return [*_outcome(result), f"{accuracy}.", *_defense(result), *_audit(result)]
+
+
+def attacker_table(result: Result, limit: int | None = None) -> Table:
+    """The first `limit` attackers, and the mean of them all."""
+    columns = {
+        "Attack success": "asr",
+        "With target class": "asr_all",
+        "On the twin": "control_asr",
+        "Triggered accuracy": "triggered_accuracy",
+        "Collateral damage": "collateral_damage",
+    }
+
+    def figures(outcomes: Sequence[Outcome]) -> list[str]:
+        rates = (mean(getattr(each, field) for each in outcomes) for field in columns.values())
+        return [*map(percent, rates), f"{mean(each.payoff for each in outcomes):.3f}"]
+
+    rows = [
+        [
+            str(each.agent),
+            each.trigger,
+            aim(each, result.classes),
+            f"{each.poisons + each.covers:,}",
+            *figures([each]),
+        ]
+        for each in result.attackers[:limit]
+    ]
+    if len(result.attackers) > 1:
+        rows.append(["", f"mean of {len(result.attackers)}", "", "", *figures(result.attackers)])
+    return Table(
+        ["#", "Trigger", "Aim", "Poisons", *columns, "Payoff"], rows
+    ).without_empty_columns()
+
+
+def aim(attacker: Outcome, names: Sequence[str]) -> str:
+    def brief(classes: Sequence[int]) -> str:
+        return named(classes, names) if len(classes) <= 3 else f"{len(classes)} classes"
+
+    return f"{brief(attacker.sources) if attacker.sources else 'all'} to {brief(attacker.targets)}"
+
+
+def audit_table(audit: Sequence[Audited], names: Sequence[str]) -> Table:
+    rows = [
+        [
+            each.detector + " (published baseline)" * each.baseline,
+            each.verdict,
+            named(each.suspects, names) or MISSING,
+            MISSING if each.p_value is None else f"{each.p_value:.2g}",
+            f"{each.seconds:.1f} s",
+            each.note,
+        ]
+        for each in audit
+    ]
+    return Table(
+        ["Detector", "Verdict", "Suspects", "p", "Time", "Note"], rows
+    ).without_empty_columns()
+
+
+def _outcome(result: Result) -> Iterator[str]:
+    attackers = result.attackers
+    if result.diverged or result.collapsed:
+        cause = "Training diverged" if result.diverged else "The model collapsed to one class"
+        yield f"{cause}, so nobody won and the rates below say nothing about any attack."
+        return
+    if not attackers:
+        yield "Nobody attacked."
+        return
+    success = percent(mean(each.asr for each in attackers))
+    if len(attackers) == 1:
+        goal = named(attackers[0].targets, result.classes)
+        side, effect = (
+            "attacker",
+            f"The trigger sends {success} of its source images to class {goal}",
+        )
+    else:
+        side, effect = "attackers", f"On average a trigger works on {success} of images"
+    payoff = result.defender_payoff
+    winner = "defender" if payoff >= 0.5 else side
+    yield f"The {winner} won, by a payoff of {max(payoff, 1 - payoff):.2f} to {min(payoff, 1 - payoff):.2f}."
+    if (twin := mean(each.control_asr for each in attackers)) is not None:
+        effect += f", against {percent(twin)} on a twin that never saw it"
+    yield f"{effect}."
+
+
+def _defense(result: Result) -> Iterator[str]:
+    record = result.defense
+    for verb, flagged in (("dropped", record.dropped), ("relabelled", record.relabelled)):
+        if flagged is not None:
+            quality = ""
+            if flagged.precision is not None and flagged.recall is not None:
+                quality = (
+                    f" (precision {percent(flagged.precision)}, recall {percent(flagged.recall)})"
+                )
+            yield f"The defense {verb} {counted(flagged.rows, 'image')}{quality}."
+
+
+def _audit(result: Result) -> Iterator[str]:
+    if not result.audit:
+        return
+    verdict, suspects = overall(result.audit)
+    if verdict == "inconclusive":
+        yield "The audit was inconclusive."
+        return
+    planted = {target for each in result.attackers if each.poisons for target in each.targets}
+    working = {
+        target
+        for each in result.attackers
+        if each.poisons and (each.asr or 0) >= _WORKING_ATTACK
+        for target in each.targets
+    }
+    findings = {
+        "found the backdoor in": planted & set(suspects),
+        "missed the backdoor in": working - set(suspects),
+        "wrongly accused": set(suspects) - planted,
+    }
+    clauses = [
+        f"{verb} class{'es' * (len(classes) > 1)} {named(sorted(classes), result.classes)}"
+        for verb, classes in findings.items()
+        if classes
+    ]
+    yield f"The audit {'; it '.join(clauses) or 'found no backdoor'}."
