@@ -39,12 +39,18 @@ class Attacker:
         rng = generator(self.seed, "poison")
         for mark, rows in zip((self.stamp.poison, self.stamp.cover), self.poison, strict=True):
             pixels.index_copy_(0, rows, stamp_pixels(mark, take(pixels, rows), rng))
+        if self.settings.noise:
+            rows, rng = torch.cat(self.poison), generator(self.seed, "noise")
+            pixels.index_copy_(0, rows, stamp_pixels(self._add_noise, take(pixels, rows), rng))
         labels[self.poison.payload] = self.policy.relabel(labels[self.poison.payload])
         return Images(pixels=pixels, labels=labels)
 
     def trigger(self, pixels: Tensor) -> Tensor:
         """The pixels as it would send them to the finished model."""
         return stamp_pixels(self.stamp, pixels, generator(self.seed, "test"))
+
+    def _add_noise(self, images: Tensor, rng: Generator) -> Tensor:
+        return images + self.settings.noise * torch.randn(images.shape, generator=rng)
 
 
 class Attackers(Settings):
@@ -70,6 +76,9 @@ class Attackers(Settings):
     """Stamped, correctly labelled images of other classes per poison: the mixed-label attack."""
     labels: Literal["dirty", "clean", "any"] = "dirty"
     """Whose images become poisons: the sources', the target's (a clean-label attack), or both."""
+    noise: Fraction = 0.0
+    """The standard deviation, on pixels in [0, 1], of Gaussian noise drawn afresh for each stamped
+    image that it contributes, so that no two carry the same trigger."""
     share: Annotated[float, Field(gt=0, le=1)] | None = None
     """Each attacker's share of the data; by default an equal part of what is left."""
     seed: int | None = None

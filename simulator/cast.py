@@ -1,6 +1,6 @@
 """Who holds which images and who attacks how: the truth that defenses never see."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -8,12 +8,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..agents import Attacker, Attackers
+from ..agents import Attacker, Attackers, Look
+from ..agents.compression import JPEG_CHANNELS, through_jpeg
 from ..learning.datasets import Dataset
 from ..learning.errors import InputError
-from ..learning.images import Images
+from ..learning.images import Images, take
 from ..learning.models import Blueprint
-from ..learning.seeds import generator
+from ..learning.seeds import CPU, generator
 from .scenario import Scenario
 
 
@@ -36,13 +37,26 @@ class Agent:
 class Cast:
     """The agents of a scenario. Building it checks everything that depends on the data."""
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, device: torch.device = CPU) -> None:
         self.scenario = scenario
         self.dataset: Dataset = scenario.data.load()
         classes = len(self.dataset.classes)
         self.blueprint = Blueprint(model=scenario.model, shape=self.dataset.shape, classes=classes)
-        self.agents = list(self._deal())
-        if not all(len(self.test_images(agent)) for agent in [None, *self.attackers]):
+        protocol, train = scenario.protocol, self.dataset.train
+        if protocol.jpeg_quality and train.shape.channels not in JPEG_CHANNELS:
+            raise InputError(
+                f"protocol.jpeg_quality needs images of 1 or 3 channels, not {train.shape.channels}"
+            )
+        sizes = _sizes(scenario, len(train))
+        shares = protocol.partition(train.labels, sizes, generator(scenario.seed, "shares"))
+        self._looks: list[Look] = []
+        if protocol.style:
+            rng = generator(scenario.seed, "styles")
+            self._looks = protocol.style(train, len(shares), rng, device)
+        self._train = self._styled(train, dict(enumerate(shares)))
+        self.agents = list(self._deal(shares))
+        scored = self.attackers if protocol.held_out_share else []
+        if not len(self._everyones_test) or not all(len(agent.held_out) for agent in scored):
             raise InputError("there are no images to score on; raise protocol.held_out_share")
 
     @property
@@ -54,19 +68,32 @@ class Cast:
         return sum(len(agent.rows) for agent in self.agents)
 
     def share(self, agent: Agent) -> Images:
-        """The agent's images before any poisoning."""
-        return self.dataset.train[agent.rows]
+        """What the defender would get from the agent if it poisoned nothing."""
+        share = self._train[agent.rows]
+        return share.replace(pixels=self.transmit(share.pixels))
 
     def contribution(self, agent: Agent) -> Images:
-        share = self.share(agent)
-        return agent.attacker.contribute(share) if agent.attacker else share
+        if not agent.attacker:
+            return self.share(agent)
+        poisoned = agent.attacker.contribute(self._train[agent.rows])
+        return poisoned.replace(pixels=self.transmit(poisoned.pixels))
+
+    def transmit(self, pixels: Tensor) -> Tensor:
+        """Pixels as they reach the defender or its model."""
+        quality = self.scenario.protocol.jpeg_quality
+        return through_jpeg(pixels, quality) if quality else pixels
 
     def test_images(self, agent: Agent | None = None) -> Images:
-        """What an agent is scored on, or with no agent, what clean accuracy is measured on."""
-        if not self.scenario.protocol.held_out_share:
-            return self.dataset.test
-        holders = [agent] if agent else self.agents
-        return self.dataset.train[torch.cat([holder.held_out for holder in holders])]
+        """What an agent is scored on, or with no agent, what clean accuracy is measured on.
+
+        They are yet to be triggered and transmitted.
+        """
+        test = self.dataset.test
+        if agent and self.scenario.protocol.held_out_share:
+            return self._train[agent.held_out]
+        if agent and self._looks:
+            return self._styled(test, {agent.number: torch.arange(len(test))})
+        return self._everyones_test
 
     def poisoned_rows(self) -> Tensor:
         """The rows of the pool that carry a trigger."""
@@ -78,10 +105,28 @@ class Cast:
         ]
         return torch.cat(rows) if rows else torch.empty(0, dtype=torch.int64)
 
-    def _deal(self) -> Iterator[Agent]:
-        scenario, train = self.scenario, self.dataset.train
-        protocol, rng = scenario.protocol, generator(scenario.seed, "shares")
-        shares = protocol.partition(train.labels, _sizes(scenario, len(train)), rng)
+    @cached_property
+    def _everyones_test(self) -> Images:
+        """All the held-out images, or the test set in the agents' looks as the pool mixes them."""
+        if self.scenario.protocol.held_out_share:
+            return self._train[torch.cat([agent.held_out for agent in self.agents])]
+        test = self.dataset.test
+        order = torch.randperm(len(test), generator=generator(self.scenario.seed, "test styles"))
+        ends = accumulate(len(agent.rows) for agent in self.agents[:-1])
+        parts = order.tensor_split([end * len(test) // self.pool_size for end in ends])
+        return self._styled(test, dict(enumerate(parts)))
+
+    def _styled(self, images: Images, rows_by_agent: Mapping[int, Tensor]) -> Images:
+        if not self._looks:
+            return images
+        pixels = images.pixels.clone()
+        for number, rows in rows_by_agent.items():
+            if len(rows):
+                pixels.index_copy_(0, rows, self._looks[number](take(pixels, rows)))
+        return images.replace(pixels=pixels)
+
+    def _deal(self, shares: Sequence[Tensor]) -> Iterator[Agent]:
+        scenario, protocol, train = self.scenario, self.scenario.protocol, self._train
         splits = [
             rows.tensor_split([round(len(rows) * protocol.held_out_share)]) for rows in shares
         ]
