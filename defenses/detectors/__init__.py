@@ -2,6 +2,27 @@
 
 from .auditing import Audited
 from .base import Case, Detector, Evidence, Finding
-from .mmbd import Mmbd, MmbdCso
+from .bti_dbf import BtiDbf, BtiDbf2
+from .mmbd import Mlbd, MlbdCso, Mmbd, MmbdCso
+from .nc import Nc, NcCso
+from .pt_red import PtRed, PtRedCso
+from .unicorn import Unicorn
 
-__all__ = ["Audited", "Case", "Detector", "Evidence", "Finding", "Mmbd", "MmbdCso"]
+__all__ = [
+    "Audited",
+    "BtiDbf",
+    "BtiDbf2",
+    "Case",
+    "Detector",
+    "Evidence",
+    "Finding",
+    "Mlbd",
+    "MlbdCso",
+    "Mmbd",
+    "MmbdCso",
+    "Nc",
+    "NcCso",
+    "PtRed",
+    "PtRedCso",
+    "Unicorn",
+]

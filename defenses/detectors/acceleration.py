@@ -20,19 +20,23 @@ _EXACT, _ROUNDED = 5e-3, 0.1
 """Errors allowed, as shares of the largest logit. The first leaves room for a GPU's TF32."""
 
 
-def accelerated(model: nn.Module, example: Tensor, *, bf16: bool = True) -> nn.Module:
+def accelerated(
+    model: nn.Module, example: Tensor, *, bf16: bool = True, fold: bool = True
+) -> nn.Module:
     """The same function of images like `example`, with fp32 pixels in and fp32 logits out.
 
-    Layers keep the ends of their names, so a `Probe` works on the copy.
+    Layers keep the ends of their names, so a `Probe` works on the copy. Turn `fold` off to read
+    a layer by name, since folding moves BatchNorm's work into the convolution before it.
     """
     images = sample_like(example, 4)
     with torch.no_grad():
         expected = model(images)
     changes: list[tuple[Callable[[nn.Module], nn.Module], float]] = [
-        (partial(_fold_batch_norms, images=images), _EXACT),
         (_swap_pools, _EXACT),
         (_ChannelsLast, _EXACT),
     ]
+    if fold:
+        changes.insert(0, (partial(_fold_batch_norms, images=images), _EXACT))
     if bf16 and has_fast_bf16(images.device):
         changes.append((partial(_halve_precision, images=images), _ROUNDED))
     for change, tolerance in changes:

@@ -1,74 +1,165 @@
-"""Maximum-margin backdoor detection, with and without CSO."""
+"""Maximum-margin and maximum-logit backdoor detection, with and without CSO."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import partial
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Generator, Tensor
 
 from ...learning.progress import progress
-from .base import Case, Detector, Finding
-from .cso import Cso
+from .base import Case, Finding
+from .cso import WithCso
+from .objective import Objective, margins, target_logits
 from .rules import gamma_rule
+from .search import Search, State, solve
 
-Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""From images and their targets to each image's margin and penalty."""
-
-
-def margins(logits: Tensor, targets: Tensor) -> Tensor:
-    """How far each target's logit is above the best of the others."""
-    rivals = logits.scatter(1, targets[:, None], -torch.inf).amax(1)
-    return logits.gather(1, targets[:, None])[:, 0] - rivals
+_TOLERANCE = 1e-5
+_MOMENTUM, _RELAX_AFTER, _RELAX_BELOW, _RELAXATION = 0.2, 10, 0.01, 10
 
 
-class Mmbd(Detector):
+class _Schedule(NamedTuple):
+    starts: int
+    steps: int
+    rate: float
+    released: bool = False
+
+
+class _Maximiser(Search):
+    """Climbs each class's margin or logit from random images, then applies the gamma rule."""
+
+    climbs: ClassVar[Literal["margin", "logit"]] = "margin"
+
+    finalists: PositiveInt | None = None
+    """A shortcut of ours: after a fifth of the steps, only this many starts a class go on."""
+
+    @property
+    @abstractmethod
+    def schedule(self) -> _Schedule: ...
+
+    def __call__(self, case: Case, rng: Generator) -> Finding:
+        scores: list[float | None] = [None] * case.classes
+        for state in progress(self.name, self.search(case, rng), total=case.classes):
+            scores[int(state["target"])] = float(state["value"].max())
+        return gamma_rule(scores, f"maximum {self.climbs}")
+
+    def search(self, case: Case, rng: Generator) -> Iterator[State]:
+        """Each class's `images`, with the `value` that each reached."""
+        measure = margins if self.climbs == "margin" else target_logits
+        objective = self.objective(case, lambda logits, targets: -measure(logits, targets), rng)
+        starts, steps, rate, released = self.schedule
+        step = partial(_released_step if released else _published_step, objective, rate)
+        steps += released  # its statistic comes from a pass after the last step
+        states = (_start(target, starts, case, rng) for target in range(case.classes))
+        if self.finalists and self.finalists < starts and (heat := steps // 5):
+            together = objective.batch_size // starts
+            states = solve(step, states, case, steps=heat, side_by_side=together)
+            states = map(partial(_keep_best, self.finalists), states)
+            starts, steps = self.finalists, steps - heat
+        return solve(step, states, case, steps=steps, side_by_side=objective.batch_size // starts)
+
+
+def _start(target: int, starts: int, case: Case, rng: Generator) -> State:
+    images = torch.rand(starts, *case.clean.shape, generator=rng, device=rng.device)
+    return {
+        "images": images,
+        "velocity": torch.zeros_like(images),
+        "value": images.new_zeros(starts),
+        "cost": images.new_full((starts,), 1000 / starts),
+        "place": torch.arange(starts, device=rng.device),
+        "target": images.new_full((), target, dtype=torch.long),
+        "relaxed": images.new_zeros((), dtype=torch.bool),
+    }
+
+
+def _keep_best(count: int, state: State) -> State:
+    best = state["cost"].topk(count, largest=False).indices
+    return {key: values[best] if values.ndim else values for key, values in state.items()}
+
+
+def _read(objective: Objective, state: State, scales: Tensor) -> tuple[Tensor, Tensor, State]:
+    """Images are clipped only on their way in, so a pixel that leaves [0, 1] stays frozen."""
+    clipped = state["images"].clamp(0, 1)
+    gradient, loss, overlap, _ = objective(clipped, state["target"], scales, state["place"])
+    cost = loss + objective.penalty * scales[:, None] * overlap
+    inside = torch.eq(clipped, state["images"], out=clipped)
+    return inside.mul_(gradient), overlap, {"value": -loss, "cost": cost}
+
+
+def _published_step(objective: Objective, rate: float, state: State) -> State:
+    """Plain descent, until a class's summed cost stands still."""
+    before = state["cost"].sum(1)
+    gradient, _, changes = _read(objective, state, torch.ones_like(before))
+    done = (changes["cost"].sum(1) - before).abs() < _TOLERANCE * before.abs()
+    return changes | {"images": state["images"].sub(gradient, alpha=rate), "done": done}
+
+
+def _released_step(objective: Objective, rate: float, state: State) -> State:
+    """Descent with momentum. Once a class's overlap is gone, λ falls and the rate rises."""
+    boost = 1.0 + (_RELAXATION - 1) * state["relaxed"]
+    gradient, overlap, changes = _read(objective, state, 1 / boost)
+    velocity = gradient.add_(state["velocity"], alpha=_MOMENTUM)
+    images = state["images"].addcmul(velocity, boost.view(-1, 1, 1, 1, 1), value=-rate)
+    gone = (state["step"] >= _RELAX_AFTER) & (overlap.relu().mean(1) < _RELAX_BELOW)
+    return changes | {"images": images, "velocity": velocity, "relaxed": state["relaxed"] | gone}
+
+
+class Mmbd(_Maximiser):
     """A backdoored class can be given an unusually large margin (Wang et al., 2024)."""
 
     kind = "mmbd"
 
     images_per_class: NonNegativeInt = 0
+    """It needs no clean images."""
     starts: PositiveInt = 30
+    """Random images that climb for each class."""
     steps: PositiveInt = 300
+    """The most steps of gradient ascent."""
     rate: PositiveFloat = 0.01
+    """The step size, on pixels in [0, 1]."""
 
-    def __call__(self, case: Case, rng: Generator) -> Finding:
-        objective = self._objective(case)
-        classes = progress(self.name, range(case.classes))
-        return gamma_rule([self._search(objective, case, target, rng) for target in classes])
-
-    def _objective(self, case: Case) -> Objective:
-        return lambda images, targets: (margins(case.model(images), targets), images.new_zeros(()))
-
-    def _search(self, objective: Objective, case: Case, target: int, rng: Generator) -> float:
-        images = torch.rand(self.starts, *case.clean.shape, generator=rng, device=rng.device)
-        targets = torch.full((self.starts,), target, device=rng.device)
-        previous, best = 1000.0, torch.nan
-        for _ in range(self.steps):
-            margin, penalty = objective(images.requires_grad_().clamp(0, 1), targets)
-            loss = (penalty - margin).sum()
-            images = images.detach() - self.rate * torch.autograd.grad(loss, images)[0]
-            best = margin.max().item()
-            if abs(loss.item() - previous) < 1e-5 * abs(previous):
-                break
-            previous = loss.item()
-        return best
+    @property
+    def schedule(self) -> _Schedule:
+        return _Schedule(self.starts, self.steps, self.rate)
 
 
-class MmbdCso(Mmbd):
+class Mlbd(Mmbd):
+    """MMBD with the class's logit in place of its margin (the CSO paper)."""
+
+    kind = "mlbd"
+    climbs = "logit"
+
+
+class MmbdCso(WithCso, _Maximiser):
     """MMBD, searching away from each class's own features (the CSO paper's Eq. 6)."""
 
     kind = "mmbd-cso"
 
-    images_per_class: NonNegativeInt = 10
-    penalty: NonNegativeFloat = 400.0
-    """The paper's λ."""
+    form: Literal["released", "paper"] = "released"
+    """`released` follows the authors' code; `paper` is Eq. 4-6 with MMBD's own search."""
+    starts: PositiveInt | None = None
+    """Random images that climb for each class; by default 10 as released, 30 in the paper."""
+    steps: PositiveInt | None = None
+    """Steps of gradient ascent; by default 500 as released, at most 300 in the paper."""
+    rate: PositiveFloat | None = None
+    """The step size; by default 0.001 as released, 0.01 in the paper."""
 
-    def _objective(self, case: Case) -> Objective:
-        probe = case.probe
-        overlap = Cso(probe, case.clean, case.classes)
+    @property
+    def as_released(self) -> bool:
+        return self.form == "released"
 
-        def objective(images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-            logits, features = probe(images)
-            return margins(logits, targets), self.penalty * overlap(features, targets)
+    @property
+    def schedule(self) -> _Schedule:
+        starts, steps, rate, _ = _Schedule(10, 500, 0.001) if self.as_released else Mmbd().schedule
+        return _Schedule(
+            self.starts or starts, self.steps or steps, self.rate or rate, self.as_released
+        )
 
-        return objective
+
+class MlbdCso(MmbdCso):
+    """MLBD, searching away from each class's own features (the CSO paper's Eq. 7)."""
+
+    kind = "mlbd-cso"
+    climbs = "logit"
