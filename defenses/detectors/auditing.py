@@ -1,14 +1,16 @@
 """Running a detector on a model, and combining what several found."""
 
 import copy
+import math
 import time
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
 
+from ...learning.datasets import per_class
 from ...learning.errors import InputError
-from ...learning.images import Images, rank_in_class
+from ...learning.images import Images
 from ...learning.inference import device_of
 from ...learning.packing import to_device
 from ...learning.seeds import generator
@@ -32,19 +34,28 @@ def check_clean_images(detector: Detector, clean: Images, classes: int) -> None:
 
 
 def examine(
-    detector: Detector, models: Iterable[nn.Module], clean: Images, classes: int, seed: int
+    detector: Detector,
+    models: Iterable[nn.Module],
+    clean: Images,
+    classes: int,
+    seed: int,
+    *,
+    layer: str | None = None,
+    references: Sequence[nn.Module] = (),
+    deadline: float = math.inf,
 ) -> Audited:
     """Audit models that are served together. A backdoor in one is a backdoor in the service."""
     started = time.perf_counter()
     check_clean_images(detector, clean, classes)
-    order = torch.randperm(len(clean), generator=generator(seed, "clean images"))
-    clean = clean[order[rank_in_class(clean.labels[order]) < detector.images_per_class]]
+    clean = per_class(clean, detector.images_per_class, generator(seed, "clean images"))
     findings = []
     for model in models:
         device = device_of(model)
-        case = Case(
-            copy.deepcopy(model).eval().requires_grad_(False), to_device(clean, device), classes
-        )
+        own, *others = (frozen_copy(each).to(device) for each in (model, *references))
+        case = Case(own, to_device(clean, device), classes, layer, tuple(others), deadline)
+        if case.out_of_time:
+            findings.append(not_scanned(classes, "the time limit came before its turn"))
+            continue
         with torch.enable_grad():
             findings.append(detector(case, generator(seed, "audit", device=device)))
     seconds = time.perf_counter() - started
@@ -54,6 +65,14 @@ def examine(
         baseline=detector.baseline,
         seconds=seconds,
     )
+
+
+def frozen_copy(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model).eval().requires_grad_(False)
+
+
+def not_scanned(classes: int, reason: str) -> Finding:
+    return Finding(verdict="inconclusive", unscanned=tuple(range(classes)), note=reason)
 
 
 def overall(findings: Sequence[Finding]) -> tuple[Verdict, tuple[int, ...]]:
@@ -68,4 +87,11 @@ def _union(findings: Sequence[Finding]) -> Finding:
     gravest = next(finding for finding in findings if finding.verdict == verdict)
     by_class = zip(*(finding.scores for finding in findings if finding.scores), strict=True)
     scores = [max((s for s in each if s is not None), default=None) for each in by_class]
-    return gravest.replace(suspects=suspects, scores=scores)
+    unscanned = sorted({each for finding in findings for each in finding.unscanned})
+    return gravest.replace(
+        verdict="inconclusive" if verdict == "clean" and unscanned else verdict,
+        suspects=suspects,
+        scores=scores,
+        evidence=[proof for finding in findings for proof in finding.evidence],
+        unscanned=unscanned,
+    )

@@ -1,7 +1,8 @@
-"""Data sources: a known name or an `.npz` file."""
+"""Data sources: a known name, an `.npz` file, an image folder or an IDX folder."""
 
-from .dataset import Dataset
+from .dataset import Dataset, per_class
+from .framing import Framing
 from .named import NAMED
 from .sources import Data
 
-__all__ = ["NAMED", "Data", "Dataset"]
+__all__ = ["NAMED", "Data", "Dataset", "Framing", "per_class"]

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Mapping
+from itertools import chain, product
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,14 @@ import torch
 
 from ..errors import InputError
 from ..images import Images
-from .dataset import Dataset
+from .dataset import Dataset, held_out
 
-_REQUIRED = ("x_train", "y_train", "x_test", "y_test")
+_SPLITS = (("x_train", "y_train"), ("x_test", "y_test"))
+_SINGLE_SPLITS = (
+    *_SPLITS,
+    *product(("x", "X", "images", "data"), ("y", "Y", "labels", "targets")),
+    ("arr_0", "arr_1"),
+)
 MAX_CLASSES = 10_000
 
 
@@ -27,13 +33,14 @@ def read_npz(path: Path) -> Dataset:
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Dataset:
-    """Check `x_train`, `y_train`, `x_test`, `y_test` and the optional `classes`."""
-    if missing := [key for key in _REQUIRED if key not in arrays]:
-        raise InputError(f"{', '.join(missing)} missing; found {', '.join(arrays) or 'nothing'}")
-    train, test = _images(arrays, "train"), _images(arrays, "test")
+    """Check `x_train`, `y_train`, `x_test`, `y_test` and the optional `classes`.
+
+    Of a single pair, such as `x` and `y`, a fifth is held out for testing.
+    """
+    train, test = _splits(arrays)
     if train.shape != test.shape:
         raise InputError(f"x_train has images of {train.shape} but x_test of {test.shape}")
-    count = int(max(train.labels.max(), test.labels.max())) + 1
+    count = int(torch.cat([train.labels, test.labels]).max()) + 1
     if not 2 <= count <= MAX_CLASSES:
         raise InputError(f"the labels give {count} classes; between 2 and {MAX_CLASSES} are needed")
     names = np.asarray(arrays.get("classes", range(count))).astype(str).ravel().tolist()
@@ -42,11 +49,22 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> Dataset:
     return Dataset(train, test, tuple(names))
 
 
-def _images(arrays: Mapping[str, np.ndarray], split: str) -> Images:
-    pixels = _pixels(np.asarray(arrays[f"x_{split}"]), f"x_{split}")
-    labels = _labels(np.asarray(arrays[f"y_{split}"]), f"y_{split}")
+def _splits(arrays: Mapping[str, np.ndarray]) -> tuple[Images, Images]:
+    begun = [pair for pair in _SPLITS if any(key in arrays for key in pair)]
+    single = [pair for pair in _SINGLE_SPLITS if all(key in arrays for key in pair)]
+    if single and len(begun) < 2:
+        whole = _images(arrays, *single[0])
+        test = held_out(whole.labels)
+        return whole[~test], whole[test]
+    if missing := [key for key in chain(*begun or _SPLITS) if key not in arrays]:
+        raise InputError(f"{', '.join(missing)} missing; found {', '.join(arrays) or 'nothing'}")
+    return _images(arrays, *_SPLITS[0]), _images(arrays, *_SPLITS[1])
+
+
+def _images(arrays: Mapping[str, np.ndarray], x: str, y: str) -> Images:
+    pixels, labels = _pixels(np.asarray(arrays[x]), x), _labels(np.asarray(arrays[y]), y)
     if len(pixels) != len(labels):
-        raise InputError(f"x_{split} has {len(pixels)} images but y_{split} {len(labels)} labels")
+        raise InputError(f"{x} has {len(pixels)} images but {y} {len(labels)} labels")
     return Images(pixels=torch.from_numpy(pixels), labels=torch.from_numpy(labels))
 
 

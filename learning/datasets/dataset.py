@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from ..images import Images, Shape
+import torch
+from torch import Generator, Tensor
+
+from ..images import Images, Shape, rank_in_class
 from ..packing import digest
+
+if TYPE_CHECKING:
+    from .framing import Framing
 
 
 @dataclass(frozen=True)
@@ -12,6 +19,8 @@ class Dataset:
     train: Images
     test: Images
     classes: tuple[str, ...]
+    framing: "Framing | None" = None
+    """How the images were brought to their size."""
 
     @property
     def shape(self) -> Shape:
@@ -21,3 +30,19 @@ class Dataset:
     def digest(self) -> str:
         """Identifies the content, whatever file it came from."""
         return digest(vars(self.train), digest(vars(self.test), repr(self.classes)))
+
+
+def held_out(labels: Tensor) -> Tensor:
+    """The test rows of a source with one split: every fifth of a class, from its second."""
+    return rank_in_class(labels) % 5 == 1
+
+
+def sample_rows(labels: Tensor, count: int, rng: Generator) -> Tensor:
+    """At most `count` rows of each class, in random order."""
+    order = torch.randperm(len(labels), generator=rng)
+    return order[rank_in_class(labels[order]) < count]
+
+
+def per_class(images: Images, count: int, rng: Generator) -> Images:
+    """At most `count` images of each class, in random order."""
+    return images[sample_rows(images.labels, count, rng)]

@@ -14,12 +14,17 @@ from ..seeds import generator
 from ..settings import Settings
 from .arrays import read_npz
 from .dataset import Dataset
+from .folders import read_folder
+from .framing import Framing
+from .idx import idx_files, read_idx
 from .named import NAMED, data_folder
 
 
 class Data(Settings):
     source: str = "mnist-5k"
-    """A dataset's name or the path of an `.npz` file."""
+    """A dataset's name, or the path of an `.npz` file, an image folder or an IDX folder."""
+    size: PositiveInt | None = None
+    """Resize images to this side. By default those in a folder take their commonest size."""
     train_images: PositiveInt | None = None
     """Use only this many training images. The sample is the same for every seed."""
     test_images: PositiveInt | None = None
@@ -47,17 +52,35 @@ class Data(Settings):
         return named is not None and named.mirrors
 
     def load(self) -> Dataset:
+        return _load(self, _version(self._path))
+
+    def read(self, framing: Framing, most: int | None = None) -> Dataset:
+        """The source's images as framed, with at most `most` of each class in each split."""
+        path = self._path
+        if path.is_dir() and not idx_files(path):
+            return read_folder(path, framing, most)
+        if path.exists():
+            whole = read_idx(path) if path.is_dir() else read_npz(path)
+        else:
+            whole = NAMED[self.source].load()
+        return framing.dataset(whole, most)
+
+    @property
+    def _path(self) -> Path:
         path = Path(self.source)
-        if not path.is_absolute():
-            path = data_folder() / f"{self.source}.npz"
-        stat = path.stat() if path.exists() else None
-        return _load(self, path, stat and (stat.st_mtime_ns, stat.st_size))
+        return path if path.is_absolute() else data_folder() / f"{self.source}.npz"
+
+
+def _version(path: Path) -> int:
+    """Tells an edited file or folder from the one in memory."""
+    stats = {file: file.stat() for file in (path, *path.rglob("*")) if file.is_file()}
+    return hash((path, *((file, stat.st_mtime_ns, stat.st_size) for file, stat in stats.items())))
 
 
 @lru_cache(maxsize=1)
-def _load(data: Data, path: Path, version: tuple[int, int] | None) -> Dataset:
-    """A sweep reads its data once. `version` tells an edited file from the one in memory."""
-    whole = read_npz(path) if version else NAMED[data.source].load()
+def _load(data: Data, version: int) -> Dataset:
+    """A sweep reads its data once."""
+    whole = data.read(Framing(size=data.size))
     train, test = whole.train, whole.test
     if data.merge_splits:
         train, test = Images.join([train, test]), test[:0]

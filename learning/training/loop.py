@@ -4,18 +4,19 @@ import math
 from contextlib import nullcontext
 
 import torch
-from torch import Tensor, nn
 
 from ..devices import torch_threads
 from ..graphs import Replayed
 from ..images import Images
+from ..inference import device_of
 from ..models import Blueprint, Classifier
 from ..packing import to_device
 from ..seeds import CPU, derive, generator, global_generator
 from .batches import Batches
-from .jobs import Batch, Epoch, Job, Trained
+from .jobs import Epoch, Job, Trained
 from .optimizer import Optimizer
 from .recipes import Training
+from .step import Step, count_lanes
 
 
 class Watcher:
@@ -39,23 +40,46 @@ def train(
     watcher: Watcher | None = None,
 ) -> Trained:
     """Run a job on the pool. Equal arguments on equal hardware give equal weights."""
+    with torch_threads((job.training or training).settle(device).threads or 1):
+        weights = job.start.weights if job.start else None
+        model = blueprint.build(weights, seed=derive(seed, job.weights_seed), device=device).train()
+    classes, static = blueprint.classes, blueprint.model.static
+    return fit(model, job, pool, classes, training, seed=seed, static=static, watcher=watcher)
+
+
+def fit(
+    model: Classifier,
+    job: Job,
+    pool: Images,
+    classes: int,
+    training: Training,
+    *,
+    seed: int,
+    static: bool = False,
+    watcher: Watcher | None = None,
+) -> Trained:
+    """Run a job on a model that exists: in place, on its device and in the mode that it is in."""
+    device = device_of(model)
     training = (job.training or training).settle(device)
     job, pool = to_device(job, device), to_device(pool, device)
     start, watcher = job.start, watcher or Watcher()
     first, last = job.first_epoch, job.first_epoch + job.epochs_to_run(training)
-    static = blueprint.model.static and all(term.static for term in job.losses)
+    static = static and all(term.static for term in job.losses)
     rate = job.schedule or training.rate
 
-    with torch_threads(training.threads or 1), torch.enable_grad():
-        weights = start.weights if start else None
-        model = blueprint.build(weights, seed=derive(seed, job.weights_seed), device=device).train()
-        optimizer = Optimizer(model.parameters(), training, start.optimizer if start else ())
-        batches = Batches(job, pool, blueprint.classes, training, seed)
-        step = _Step(model, optimizer, job)
-        run_step = Replayed(step, device) if static else step
-        history: list[Epoch] = []
-        best, best_loss = None, math.inf
+    optimizer = Optimizer(model.parameters(), training, start.optimizer if start else ())
+    batches = Batches(job, pool, classes, training, seed)
+    threads = training.threads or 1
+    lanes = count_lanes(model, threads, batches.size) if static else 1
+    history: list[Epoch] = []
+    best, best_loss = None, math.inf
 
+    with (
+        torch_threads(threads if lanes == 1 else 1),
+        torch.enable_grad(),
+        Step(model, optimizer, job.losses, lanes) as step,
+    ):
+        run_step = Replayed(step, device) if static else step
         for epoch in range(first, last):
             stream = (seed, "batches", job.batches_seed, epoch)
             with nullcontext() if static else global_generator(*stream, "layers", device=device):
@@ -63,7 +87,7 @@ def train(
                     optimizer.lr.fill_(rate(epoch + (index + 0.5) / len(batches)))
                     run_step(*batch)
                     watcher.step(1 / len(batches))
-            record = step.summary(epoch + 1, len(batches), batches.validation_loss(model))
+            record = _summary(job.name, epoch + 1, step, batches, model)
             history.append(record)
             watcher.epoch(record)
             if record.loss is None:
@@ -76,35 +100,12 @@ def train(
         return (best or _snapshot(model, optimizer, last)).replace(history=history)
 
 
-class _Step:
-    """One update, with running totals that stay on the device until the epoch ends."""
-
-    def __init__(self, model: Classifier, optimizer: Optimizer, job: Job) -> None:
-        self._model, self._optimizer, self._job = model, optimizer, job
-        self._totals = optimizer.lr.new_zeros(2)
-
-    def __call__(self, *tensors: Tensor) -> None:
-        batch = Batch(*tensors)
-        bf16 = self._optimizer.training.precision == "bf16"
-        with torch.autocast(batch.images.device.type, torch.bfloat16, bf16, cache_enabled=False):
-            logits = self._model(batch.images).float()
-            loss = nn.functional.cross_entropy(logits, batch.targets)
-            for term in self._job.losses:
-                loss = loss + term(self._model, batch, logits)
-        loss.backward()
-        self._optimizer.step()
-        hits = logits.argmax(1) == batch.targets.argmax(1)
-        self._totals += torch.stack([loss.detach(), hits.mean(dtype=torch.float32)])
-
-    def summary(self, epoch: int, steps: int, validation_loss: float | None) -> Epoch:
-        loss, accuracy = (self._totals / steps).tolist()
-        self._totals.zero_()
-        if not math.isfinite(loss + (validation_loss or 0)):
-            loss = validation_loss = None
-        name = self._job.name
-        return Epoch(
-            job=name, epoch=epoch, loss=loss, accuracy=accuracy, validation_loss=validation_loss
-        )
+def _summary(job: str, epoch: int, step: Step, batches: Batches, model: Classifier) -> Epoch:
+    loss, accuracy = (total / len(batches) for total in step.take_totals())
+    validation = batches.validation_loss(model)
+    if not math.isfinite(loss + (validation or 0)):
+        loss = validation = None
+    return Epoch(job=job, epoch=epoch, loss=loss, accuracy=accuracy, validation_loss=validation)
 
 
 def _snapshot(model: Classifier, optimizer: Optimizer, epoch: int) -> Trained:
