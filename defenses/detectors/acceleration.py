@@ -53,7 +53,7 @@ def accelerated(
 
 def _fold_batch_norms(model: nn.Module, images: Tensor) -> nn.Module:
     trace = Trace(model, images[:1])
-    once = [point for point in trace.points if trace.turns[point.layer] == 1]
+    once = [p for p in trace.points if trace.turns[p.layer] == 1 and not _is_hooked(p.layer)]
     sources = {point.layer: point.node for point in once if point.is_input}
     makers = {
         point.node: point
@@ -75,9 +75,16 @@ def _fold_batch_norms(model: nn.Module, images: Tensor) -> nn.Module:
     return model
 
 
+def _is_hooked(layer: nn.Module) -> bool:
+    """A hook, such as one that clips activations, may do nothing to the images of the check."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
 def _swap_pools(model: nn.Module) -> nn.Module:
     for name, layer in list(model.named_modules()):
-        if type(layer) is nn.MaxPool2d and {layer.kernel_size, layer.stride} <= {2, (2, 2)}:
+        if type(layer) is not nn.MaxPool2d or _is_hooked(layer):
+            continue
+        if all(size in (2, (2, 2)) for size in (layer.kernel_size, layer.stride)):
             model.set_submodule(name, _EvenPool(layer))
     return model
 

@@ -18,7 +18,7 @@ class Adam:
         self._means = [torch.zeros_like(parameter) for parameter in self._parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in self._parameters]
         self._steps = [parameter.new_zeros(()) for parameter in self._parameters]
-        self._rate, self._betas = rate, betas
+        self.rate, self._betas = rate, betas
 
     def minimise(self, losses: Tensor | Iterable[Tensor]) -> None:
         """One step on a loss, or on the sum of several that need not be in memory together."""
@@ -37,7 +37,7 @@ class Adam:
                 amsgrad=False,
                 beta1=self._betas[0],
                 beta2=self._betas[1],
-                lr=self._rate,
+                lr=self.rate,
                 weight_decay=0.0,
                 eps=1e-8,
                 maximize=False,

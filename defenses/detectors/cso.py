@@ -29,6 +29,7 @@ class Cso:
         clean: Images,
         classes: int,
         *,
+        steps: int = 100,
         shared_mask: bool = False,
         rectify: bool = True,
         released: Generator | None = None,
@@ -40,7 +41,7 @@ class Cso:
         angles = features.new_zeros(1 if shared_mask else classes, *features.shape[1:])
         if released is not None:
             angles.normal_(generator=released)
-        steps, rate = (100, 0.1) if released is None else (20, 0.01)
+        steps, rate = (steps, 10 / steps) if released is None else (20, 0.01)
         optimizer = Adam([angles], rate)
         for _ in range(steps):
             optimizer.minimise(mask_losses(probe, angles, features, labels))
