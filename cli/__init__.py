@@ -9,6 +9,7 @@ from ..learning.errors import InputError
 from .listing import list_methods
 from .report import report
 from .run import run
+from .study import study
 
 app = typer.Typer(
     help="Simulate backdoors in collaborative training.",
@@ -19,6 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run)
+app.command()(study)
 app.command()(report)
 app.command("list")(list_methods)
 

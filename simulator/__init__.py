@@ -5,5 +5,19 @@ from .protocols import Pooled
 from .results import Result, load_result
 from .runs import run
 from .scenario import Audit, Scenario
+from .studies import Case, Study, StudyResult, load_study, study
 
-__all__ = ["Audit", "Outcome", "Pooled", "Result", "Scenario", "load_result", "run"]
+__all__ = [
+    "Audit",
+    "Case",
+    "Outcome",
+    "Pooled",
+    "Result",
+    "Scenario",
+    "Study",
+    "StudyResult",
+    "load_result",
+    "load_study",
+    "run",
+    "study",
+]

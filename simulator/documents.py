@@ -1,6 +1,5 @@
 """The TOML files that users write: finding them, reading them, and changing them by dotted path."""
 
-import copy
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -52,13 +51,38 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         return path, value
 
 
-def with_changes(document: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def plain(value: Any) -> Any:
+    """A copy as a file would hold it, with no settings objects, tuples, ranges or arrays."""
+    if isinstance(value, Settings):
+        return value.model_dump(mode="json", exclude_unset=True)
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def dotted(table: Any, prefix: str = "") -> Any:
+    """Nested tables as dotted paths, since TOML reads `a.b = 1` as `a = { b = 1 }`."""
+    if not isinstance(table, Mapping):
+        return table
+    paths = {}
+    # The kind goes first, as changing it drops the settings beside it.
+    for key, value in sorted(table.items(), key=lambda entry: entry[0] != "kind"):
+        nested = isinstance(value, Mapping) and value and not str(key).endswith("mapping")
+        paths |= dotted(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": plain(value)}
+    return paths
+
+
+def with_changes(
+    document: Mapping[str, Any] | Settings, changes: Mapping[str, Any]
+) -> dict[str, Any]:
     """A copy with each dotted path set. A number in a path indexes a list, or appends to it."""
-    changed = copy.deepcopy(dict(document))
+    changed = plain(document)
     for path, value in changes.items():
-        if isinstance(value, Settings):
-            value = value.model_dump(mode="json", exclude_unset=True)
-        changed = _assigned(changed, path.split("."), copy.deepcopy(value), path)
+        changed = _assigned(changed, path.split("."), plain(value), path)
     return changed
 
 

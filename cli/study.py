@@ -1,0 +1,55 @@
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from .options import Changes, Device, Json, Open
+from .terminal import announce, show, stdout_reserved
+
+
+def study(
+    source: Annotated[str, Argument(metavar="STUDY", help="A TOML file or a built-in name.")],
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Run only the Ith of N equal parts.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List and check the runs, and estimate the time.")
+    ] = False,
+    changes: Changes = None,
+    out: Annotated[
+        Path | None, Option(help="The folder to fill or resume. [default: runs/NAME]")
+    ] = None,
+    device: Device = "auto",
+    workers: Annotated[
+        int | None, Option(min=1, help="Runs at once. [default: one a core, or three a GPU]")
+    ] = None,
+    as_json: Json = False,
+    open_page: Open = False,
+) -> None:
+    """Run a grid of scenarios. The same command again resumes it."""
+    from ..reports import study_page, study_text
+    from ..simulator import studies
+    from ..simulator.documents import parse_assignment
+
+    with stdout_reserved():
+        settings = studies.Study.load(source, dict(map(parse_assignment, changes or ())))
+        options = {"out": out, "shard": shard, "device": device, "workers": workers}
+        result = (
+            studies.preview(settings, **options)
+            if dry_run
+            else studies.study(settings, on_run=_tell, **options)
+        )
+    if as_json:
+        print(json.dumps(result.model_dump(mode="json") | {"folder": str(result.folder)}, indent=2))
+    else:
+        show(*study_text.for_terminal(result))
+    if isinstance(result, studies.StudyResult):
+        announce(study_page.write(result), open_page=open_page)
+        if result.failed:
+            raise Exit(1)
+
+
+def _tell(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,195 @@
+"""A study as it is written, and the scenarios that it stands for."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BeforeValidator, field_validator, model_validator
+
+from ...learning.errors import InputError, unknown
+from ...learning.settings import Fraction, Settings
+from ..documents import dotted, plain, read_document, with_changes
+from ..scenario import Scenario
+from .axes import Case, Changes, Labels, Seeds, cases, describe
+from .records import COLUMNS, MEASURES, run_name
+
+MOST_RUNS = 20_000
+
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class Layout(Settings):
+    """The `[table]` of a study."""
+
+    rows: Names = ()
+    """Axes or tags. Any axis that is not named here or in `columns` is added to the rows."""
+    columns: Names = ()
+    values: Names = ("asr", "triggered_accuracy", "clean_accuracy")
+    """The measures to make a table and a figure of."""
+    twin: bool = True
+    """Put the twin's figure in brackets after each mean."""
+    detection: Names = ()
+    """The axes or tags that split the detection table; by default `rows`."""
+    working_asr: Fraction = 0.8
+    """The detection table counts a model apart if one of its attacks stayed under this."""
+
+
+class Point(NamedTuple):
+    """One place in the grid, at one seed."""
+
+    labels: Labels
+    scenario: Scenario
+
+    @property
+    def name(self) -> str:
+        return run_name(self.labels, self.scenario.seed)
+
+
+class Study(Settings):
+    name: str = "study"
+    """Names the default folder, `runs/<name>`. A file's is its own name."""
+    base: Any = "demo"
+    """A scenario: a file, a built-in name, a table or a `Scenario`."""
+    seeds: Seeds | None = None
+    """By default the base's own."""
+    set: Changes = {}
+    """Changes to the base by dotted path, made before the grid's."""
+    grid: dict[str, Any] = {}
+    """The axes to cross, applied in order."""
+    override: Changes = {}
+    """Changes made after the grid's, as `--set` makes them."""
+    table: Layout = Layout()
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _flatten(cls, given: Any) -> Any:
+        return dotted(given)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not isinstance(self.base, str | Path | Mapping | Scenario):
+            raise InputError(f"base: should be a file, a name or a table, not {self.base!r}")
+        names = [*self.axes, *self.tags]
+        for name in names:
+            if name in COLUMNS or names.count(name) > 1:
+                raise InputError(f"grid: {name!r} is already a column; choose another name")
+        for part in ("rows", "columns", "detection", "values"):
+            what, valid = ("measure", MEASURES) if part == "values" else ("axis", names)
+            for name in getattr(self.table, part):
+                if name not in valid:
+                    raise InputError(f"table.{part}: {unknown(what, name, valid)}")
+        if both := [name for name in self.table.rows if name in self.table.columns]:
+            raise InputError(f"table: {both[0]!r} cannot be in both rows and columns")
+        return self
+
+    @classmethod
+    def load(cls, source: str | Path, changes: Mapping[str, Any] | None = None) -> Self:
+        """Read a TOML file or a built-in study, and `vary` it."""
+        document = read_document(source, "study")
+        if document.keys() & Scenario.model_fields.keys() and "grid" not in document:
+            raise InputError(f"'{source}' is a scenario; a study names one as its base")
+        return cls.parse({"name": Path(source).stem} | document).vary(changes or {})
+
+    def vary(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with changes to every run, or to `seeds`, `grid.AXIS` or `table.KEY`.
+
+        An axis takes new values, or the labels of those to keep.
+        """
+        grid, override, own = dict(self.grid), dict(self.override), {}
+        for path, value in plain(changes).items():
+            head, _, axis = path.partition(".")
+            if path in ("seed", "seeds"):
+                own["seeds"] = value if isinstance(value, list) else [value]
+            elif head == "grid" and axis:
+                grid[axis] = self._picked(axis, value if isinstance(value, list) else [value])
+            elif path in grid:
+                grid[path] = self._picked(path, [value])
+            else:
+                (own if head in type(self).model_fields else override)[path] = value
+        if "seeds" in own:
+            grid = {axis: list(map(_without_seeds, values)) for axis, values in grid.items()}
+        document = dict(self) | {"grid": grid, "override": override, "table": self.table}
+        return self.parse(with_changes(document, own))
+
+    @property
+    def axes(self) -> dict[str, tuple[Case, ...]]:
+        try:
+            return {axis: cases(axis, values) for axis, values in self.grid.items()}
+        except InputError as error:
+            raise InputError(f"grid.{error}") from None
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """Each tag, and the axis that it belongs to."""
+        return {tag: axis for axis, each in self.axes.items() for case in each for tag in case.tags}
+
+    def layout(self) -> Layout:
+        """The table with every axis given a place, so that no mean hides one."""
+        table, tags = self.table, self.tags
+        placed = {tags.get(name, name) for name in (*table.rows, *table.columns)}
+        rest = [axis for axis in self.grid if axis not in placed]
+        columns = (rest.pop(),) if not placed and len(rest) > 1 else table.columns
+        rows = (*table.rows, *rest)
+        return table.replace(rows=rows, columns=columns, detection=table.detection or rows)
+
+    def points(self) -> list[Point]:
+        """Every run's scenario, with the seeds changing fastest."""
+        axes = self.axes
+        if (size := prod(map(len, axes.values())) * len(self.seeds or [0])) > MOST_RUNS:
+            raise InputError(f"the grid has {size:,} runs; the most is {MOST_RUNS:,}")
+        base = self.base
+        if isinstance(base, str | Path):
+            base = read_document(base, "scenario")
+        base, blank_tags = with_changes(base, self.set), dict.fromkeys(self.tags, "")
+        points = []
+        for chosen in product(*axes.values()):
+            labels = {axis: case.label for axis, case in zip(axes, chosen, strict=True)}
+            tags = blank_tags | {tag: v for case in chosen for tag, v in case.tags.items()}
+            try:
+                points += [Point(labels | tags, each) for each in self._scenarios(base, chosen)]
+            except InputError as error:
+                raise InputError(f"{describe(labels)}: {error}" if labels else error) from None
+        for axis in axes:
+            _check_effect(axis, points)
+        return points
+
+    def _scenarios(self, document: dict[str, Any], chosen: Sequence[Case]) -> Iterator[Scenario]:
+        for changes in (*(case.set for case in chosen), self.override):
+            document = with_changes(document, changes)
+        scenario = Scenario.parse(document)
+        # Threads change rounding, so their number must not follow that of the workers.
+        training = scenario.training.replace(threads=scenario.training.threads or 1)
+        own_seeds = [case.seeds for case in chosen if case.seeds]
+        if len(own_seeds) > 1:
+            raise InputError("two axes give seeds; keep them on one")
+        for seed in own_seeds[0] if own_seeds else self.seeds or [scenario.seed]:
+            yield scenario.replace(seed=seed, training=training)
+
+    def _picked(self, axis: str, wanted: list[Any]) -> list[Any]:
+        written = zip(self.axes.get(axis, ()), self.grid.get(axis, ()), strict=True)
+        by_label = {str(case.label): value for case, value in written}
+        if any(isinstance(value, dict) and "set" in value for value in by_label.values()):
+            for label in wanted:
+                if not isinstance(label, dict) and str(label) not in by_label:
+                    raise unknown(f"label of {axis}:", label, by_label)
+        return [by_label.get(str(value), value) for value in wanted]
+
+
+def _without_seeds(value: Any) -> Any:
+    return {k: v for k, v in value.items() if k != "seeds"} if isinstance(value, dict) else value
+
+
+def _check_effect(axis: str, points: Sequence[Point]) -> None:
+    """An axis that a later change overwrites would put different labels on the same runs."""
+    by_label = defaultdict(list)
+    for point in points:
+        by_label[point.labels[axis]].append(point.scenario)
+    first, *others = by_label.values()
+    if others and all(scenarios == first for scenarios in others):
+        raise InputError(
+            f"grid.{axis} changes nothing: its values are alike, or a later axis or --set "
+            "overwrites them"
+        )

@@ -1,0 +1,53 @@
+"""Means and shares with their 95% intervals, over groups of runs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from math import sqrt
+from statistics import NormalDist, fmean, stdev
+from typing import NamedTuple
+
+from .axes import Label
+from .records import Record
+
+_UPPER = 0.975
+
+
+class Estimate(NamedTuple):
+    mean: float
+    margin: float | None
+    """Half of Student's interval. One run has none."""
+    runs: int
+
+
+def estimate(runs: Iterable[Record], measure: str | None) -> Estimate | None:
+    """Over the sound runs: the rates of a diverged or collapsed model say nothing."""
+    from scipy.special import stdtrit
+
+    found = (run.measures.get(measure or "") for run in distinct(runs) if run.status == "done")
+    values = [value for value in found if value is not None]
+    if (count := len(values)) < 2:
+        return Estimate(values[0], None, 1) if values else None
+    margin = float(stdtrit(count - 1, _UPPER)) * stdev(values) / sqrt(count)
+    return Estimate(fmean(values), margin, count)
+
+
+def wilson(successes: float, trials: int) -> tuple[float, float]:
+    """Wilson's interval for a share, which holds up at 0 and at 1."""
+    z = NormalDist().inv_cdf(_UPPER)
+    centre = successes + z**2 / 2
+    spread = z * sqrt(successes * (trials - successes) / trials + z**2 / 4)
+    total = trials + z**2
+    return max(0.0, (centre - spread) / total), min(1.0, (centre + spread) / total)
+
+
+def grouped(runs: Iterable[Record], by: Sequence[str]) -> dict[tuple[Label, ...], list[Record]]:
+    """In the order of the grid."""
+    groups: dict[tuple[Label, ...], list[Record]] = defaultdict(list)
+    for run in runs:
+        groups[tuple(run.labels[name] for name in by)].append(run)
+    return dict(groups)
+
+
+def distinct(runs: Iterable[Record]) -> list[Record]:
+    """A run that stands at two places in the grid is still one piece of evidence."""
+    return list({run.key: run for run in runs}.values())

@@ -1,0 +1,77 @@
+"""A table of text as Markdown or LaTeX, and a frame as CSV. Users' text stays text in each."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # at the start of a row, these two would be read as part of the line break
+    "*": "{*}",
+    "±": r"$\pm$",
+    "†": r"\dag{}",
+    "‡": r"\ddag{}",
+    "α": r"$\alpha$",
+    "β": r"$\beta$",
+    "ε": r"$\varepsilon$",
+    "λ": r"$\lambda$",
+}
+
+
+class Sheet(NamedTuple):
+    """A table for people to read."""
+
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    stubs: int
+    """How many leading columns name the row."""
+    note: str = ""
+
+    def to_markdown(self) -> str:
+        def escaped(text: str) -> str:
+            return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
+
+        header, *body = ([*map(escaped, row)] for row in (self.headers, *self.rows))
+        rule = [":--"] * self.stubs + ["--:"] * (len(header) - self.stubs)
+        table = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
+        return f"**{escaped(self.title)}**\n\n{table}\n\n{escaped(self.note)}".rstrip() + "\n"
+
+    def to_latex(self) -> str:
+        """A float that needs the booktabs package."""
+
+        def escaped(text: str) -> str:
+            return " ".join(text.split()).translate(str.maketrans(_LATEX))
+
+        header, *body = (
+            " & ".join(map(escaped, row)) + r" \\" for row in (self.headers, *self.rows)
+        )
+        sides = "l" * self.stubs + "r" * (len(self.headers) - self.stubs)
+        lines = [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{escaped(f'{self.title}. {self.note}')}}}",
+            rf"\begin{{tabular}}{{{sides}}}",
+            *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
+            r"\end{tabular}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def to_csv(frame: "DataFrame") -> bytes:
+    """With the byte-order mark that Excel needs, and no cell that it would run as a formula."""
+
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) else cell
+
+    safe = frame.rename(columns=inert).replace(r"^(\s*[-=+@])", r"'\1", regex=True)
+    return safe.to_csv(index=False, lineterminator="\n").encode("utf-8-sig")

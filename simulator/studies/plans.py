@@ -1,0 +1,114 @@
+"""Which runs a study needs, which of them are left, and whether those can work."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from ...learning.devices import choose_device
+from ...learning.errors import InputError
+from ...learning.fingerprints import fingerprint
+from ...learning.packing import pack
+from ...learning.progress import progress
+from ..cast import Cast
+from ..runs import prepare
+from ..scenario import Scenario
+from .definition import Point, Study
+from .records import Record
+from .results import StudyResult, check_usable
+from .store import Slot
+from .workers import seats
+
+
+@dataclass(frozen=True)
+class Plan:
+    outline: StudyResult
+    """Every run of every shard, with no outcome yet."""
+    own: dict[Slot, Point]
+    """This shard's runs. Places in the grid that have the same scenario share one."""
+    pending: dict[Slot, Point]
+    device: torch.device
+    seats: list[str]
+    """The device of each worker."""
+
+    @classmethod
+    def of(
+        cls,
+        study: Study | str | Path,
+        out: str | Path | None,
+        shard: str | None,
+        device: str,
+        workers: int | None,
+    ) -> Self:
+        if workers is not None and workers < 1:
+            raise InputError(f"workers should be at least 1, not {workers}")
+        study = study if isinstance(study, Study) else Study.load(study)
+        index, shards = _parse_shard(shard or "1/1")
+        folder = Path(out or Path("runs", study.name)).expanduser().resolve()
+        check_usable(folder)
+        points, chosen = study.points(), choose_device(device)
+        keys = {}
+        for place, point in sorted(enumerate(points), key=lambda pair: _by_data(pair[1])):
+            keys[place] = run_key(point.scenario)
+        records = [
+            Record(labels=point.labels, seed=point.scenario.seed, key=keys[place])
+            for place, point in enumerate(points)
+        ]
+        slots = {Slot(folder, keys[place]): point for place, point in enumerate(points)}
+        own = dict(list(slots.items())[index::shards])
+        outline = StudyResult(
+            name=study.name, axes=tuple(study.grid), table=study.layout(), runs=tuple(records)
+        )
+        pending = {slot: point for slot, point in own.items() if not slot.is_finished()}
+        threads = max(point.scenario.training.threads or 1 for point in points)
+        devices = seats(chosen, workers, threads, spread=":" not in str(device))
+        return cls(outline.replace(folder=folder), own, pending, chosen, devices)
+
+    def casts(self) -> Iterator[Cast]:
+        """Deal out the data of each pending run, which refuses one that could only fail later."""
+        for point in progress("Checking the runs", sorted(self.pending.values(), key=_by_data)):
+            try:
+                yield prepare(point.scenario, self.device)
+            except InputError as error:
+                raise InputError(f"{point.name}: {error}") from None
+
+
+def run_key(scenario: Scenario) -> str:
+    """The hardware is left out, so that shards on unlike machines agree on what is done."""
+    settings = scenario.model_dump(exclude={"data"})
+    files = [file for path in _paths(settings) for file in (path, *sorted(path.rglob("*")))]
+    contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
+    code = ("agents", "defenses", "simulator")
+    return fingerprint(scenario, scenario.data.load().digest, *contents, code=code)[:16]
+
+
+def _paths(value: Any) -> Iterator[Path]:
+    """The files and folders that settings name, such as a partition's or a decoder's."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key != "kind"]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _paths(item)
+    elif isinstance(value, str | Path) and os.path.exists(value):  # noqa: PTH110, never raises
+        path = Path(value)
+        if path.is_file() or (path.is_absolute() and path.name):
+            yield path
+
+
+def _by_data(point: Point) -> str:
+    """An order in which each dataset is loaded once."""
+    return pack(point.scenario.data)[0]
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    """Shard 0 is shard N, so that a job array may count from 0 or from 1."""
+    match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
+    index, shards = map(int, match.groups()) if match else (0, 0)
+    if not shards or index > shards:
+        raise InputError(f"a shard is I/N with I from 1 to N, such as 2/8, not {text!r}")
+    return (index - 1) % shards, shards

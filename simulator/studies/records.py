@@ -1,0 +1,136 @@
+"""What a study keeps of each run: plain numbers and words, enough for every table."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import Field
+
+from ...defenses.detectors.auditing import overall
+from ...defenses.detectors.base import Verdict
+from ...learning.settings import Settings
+from ..metrics import Outcome, mean
+from ..results import Result
+from .axes import Labels, describe
+
+
+class Measure(NamedTuple):
+    title: str
+    twin: str | None = None
+    """The measure that holds the twin's figure."""
+    unit: Literal["%", "s", ""] = "%"
+
+
+MEASURES = {
+    "clean_accuracy": Measure("Clean accuracy", "control_accuracy"),
+    "asr": Measure("Attack success", "control_asr"),
+    "asr_all": Measure("Attack success with the target class", "control_asr_all"),
+    "triggered_accuracy": Measure("Triggered accuracy", "control_triggered_accuracy"),
+    "max_asr": Measure("The best attacker's success", "control_max_asr"),
+    "untriggered_asr": Measure("Untriggered images that go to the target"),
+    "collateral_damage": Measure("Collateral damage"),
+    "dpr": Measure("An attacker's mislabelled share of the pool"),
+    "control_accuracy": Measure("The twin's clean accuracy"),
+    "control_asr": Measure("Attack success on the twin"),
+    "control_asr_all": Measure("Attack success on the twin with the target class"),
+    "control_triggered_accuracy": Measure("The twin's triggered accuracy"),
+    "control_max_asr": Measure("The best attacker's success on the twin"),
+    "dropped_share": Measure("Share of the pool dropped"),
+    "dropped_precision": Measure("Precision of the dropped rows"),
+    "dropped_recall": Measure("Recall of the dropped rows"),
+    "relabelled_share": Measure("Share of the pool relabelled"),
+    "relabelled_precision": Measure("Precision of the relabelled rows"),
+    "relabelled_recall": Measure("Recall of the relabelled rows"),
+    "defender_payoff": Measure("The defender's payoff", unit=""),
+    "training_seconds": Measure("Training time", unit="s"),
+    "audit_seconds": Measure("Audit time", unit="s"),
+}
+_ABOUT_A_RUN = ("seed", "status", "verdict", "suspects", "planted", "cause", "hardware", "folder")
+COLUMNS = {*MEASURES, *_ABOUT_A_RUN, "runs", "left_out", "missing"}
+"""The names that no axis may take."""
+
+
+def run_name(labels: Labels, seed: int) -> str:
+    return describe(labels | {"seed": seed})
+
+
+class Check(Settings):
+    """One audit of a run's model."""
+
+    detector: dict[str, Any]
+    """Its kind and settings."""
+    baseline: bool
+    verdict: Verdict
+    suspects: tuple[int, ...]
+    seconds: float
+
+
+class Record(Settings):
+    labels: Labels
+    seed: int
+    key: str = Field(pattern="^[0-9a-f]+$")
+    """Identifies the settings, data and code, and names the run's folder."""
+    status: Literal["done", "diverged", "collapsed", "failed", "missing"] = "missing"
+    cause: str = ""
+    """Why it failed."""
+    measures: dict[str, float | None] = {}
+    attackers: tuple[dict[str, Any], ...] = ()
+    checks: tuple[Check, ...] = ()
+    verdict: Verdict | None = None
+    suspects: tuple[int, ...] = ()
+    hardware: str = ""
+
+    @property
+    def name(self) -> str:
+        return run_name(self.labels, self.seed)
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in ("failed", "missing")
+
+    @property
+    def planted(self) -> list[int]:
+        return sorted({k for each in self.attackers if each["poisons"] for k in each["targets"]})
+
+    def unfinished(self, cause: str = "") -> Self:
+        status = "failed" if cause else "missing"
+        return type(self)(
+            labels=self.labels, seed=self.seed, key=self.key, status=status, cause=cause
+        )
+
+    def filled(self, result: Result) -> Self:
+        verdict, suspects = overall(result.audit) if result.audit else (None, ())
+        return self.unfinished().replace(
+            status="diverged" if result.diverged else "collapsed" if result.collapsed else "done",
+            measures=_measures(result),
+            attackers=[
+                each.model_dump(mode="json", exclude={"example"}) for each in result.attackers
+            ],
+            checks=list(_checks(result)),
+            verdict=verdict,
+            suspects=suspects,
+            hardware=result.device,
+        )
+
+
+def _measures(result: Result) -> dict[str, float | None]:
+    def rates(name: str) -> list[float]:
+        return [rate for each in result.attackers if (rate := getattr(each, name)) is not None]
+
+    found = {name: mean(rates(name)) for name in MEASURES if name in Outcome.model_fields}
+    found |= {name: getattr(result, name) for name in MEASURES if name in Result.model_fields}
+    found["max_asr"] = max(rates("asr"), default=None)
+    found["control_max_asr"] = max(rates("control_asr"), default=None)
+    found["audit_seconds"] = sum(each.seconds for each in result.audit) if result.audit else None
+    for action in ("dropped", "relabelled"):
+        if flagged := getattr(result.defense, action):
+            found[f"{action}_share"] = flagged.rows / result.pool_images
+            found[f"{action}_precision"] = flagged.precision
+            found[f"{action}_recall"] = flagged.recall
+    return found
+
+
+def _checks(result: Result) -> Iterator[Check]:
+    audit = result.scenario["audit"]
+    for index, found in enumerate(result.audit):
+        shared = found.model_dump(include={"baseline", "verdict", "suspects", "seconds"})
+        yield Check(detector=audit["detectors"][index // audit["repeats"]], **shared)

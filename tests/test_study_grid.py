@@ -1,0 +1,149 @@
+"""From a study as it is written to the scenarios that it stands for."""
+
+import numpy as np
+import pytest
+import tomli_w
+
+from backfire.defenses.training import NoDefense
+from backfire.learning.errors import InputError
+from backfire.simulator import Case, Study
+
+ZOO = """
+seeds = [0, 1]
+
+[base]
+training = { epochs = 3, batch_size = 16 }
+
+[[grid.case]]
+label = "clean"
+seeds = [7, 8, 9]
+set = {}
+
+[[grid.case]]
+label = "patch"
+tags = { attack = "all-to-one" }
+set.attackers = [{ trigger = "badnet" }]
+set.training.epochs = 5
+
+[table]
+rows = "attack"
+"""
+
+
+def load(tmp_path, text, changes=None):
+    path = tmp_path / "mine.toml"
+    path.write_text(text, encoding="utf-8")
+    return Study.load(path, changes)
+
+
+def test_a_file_crosses_its_axes_over_a_base_beside_it(tmp_path, toy):
+    folder = tmp_path / "elsewhere"
+    folder.mkdir()
+    base = tomli_w.dumps(toy.model_dump(mode="json", exclude_none=True))
+    (folder / "base.toml").write_text(base, encoding="utf-8")
+    study = load(
+        folder,
+        """
+        base = "base.toml"
+        seeds = [0, 1]
+        [set]
+        training.epochs = 2
+        [grid]
+        attackers.0.count = [2, 3]
+        defense = [{ kind = "none", label = "Plain" }, { kind = "cutmix" }]
+        """,
+    )
+    found = [
+        (*labels.values(), s.attackers[0].count, s.defense.kind, s.seed)
+        for labels, s in study.points()
+    ]
+    assert found == [
+        (count, label, count, kind, seed)
+        for count in (2, 3)
+        for label, kind in (("Plain", "none"), ("cutmix", "cutmix"))
+        for seed in (0, 1)
+    ]
+    assert {(s.training.epochs, s.training.batch_size) for _, s in study.points()} == {(2, 32)}
+    assert study.name == "mine"
+    assert (study.layout().rows, study.layout().columns) == (("attackers.0.count",), ("defense",))
+
+
+def test_paths_with_commas_move_together():
+    grid = {"attackers.0.poison_rate, attackers.0.trigger.rate": np.array([0.1, 0.2])}
+    base = {"attackers": [{"trigger": "random-badnet"}]}
+    attackers = [s.attackers[0] for _, s in Study(base=base, grid=grid).points()]
+    assert [(a.poison_rate, a.trigger.rate) for a in attackers] == [(0.1, 0.1), (0.2, 0.2)]
+
+
+def test_a_case_has_its_own_changes_seeds_and_tags(tmp_path):
+    study = load(tmp_path, ZOO)
+    found = [
+        (*labels.values(), s.seed, len(s.attackers), s.training.epochs, s.training.batch_size)
+        for labels, s in study.points()
+    ]
+    assert found == [
+        *(("clean", "", seed, 0, 3, 16) for seed in (7, 8, 9)),
+        *(("patch", "all-to-one", seed, 1, 5, 16) for seed in (0, 1)),
+    ]
+    assert study.layout().rows == ("attack",)
+
+
+def test_changes_come_last_and_can_narrow_the_grid(tmp_path):
+    points = load(tmp_path, ZOO, {"training.epochs": 1, "seeds": [4]}).points()
+    assert [(s.seed, s.training.epochs) for _, s in points] == [(4, 1), (4, 1)]
+    narrowed = load(tmp_path, ZOO, {"grid.case": ["patch"], "table.values": "max_asr"})
+    assert {labels["case"] for labels, _ in narrowed.points()} == {"patch"}
+    assert narrowed.table.values == ("max_asr",)
+    with pytest.raises(InputError, match="did you mean 'patch'"):
+        load(tmp_path, ZOO, {"grid.case": ["pach"]})
+
+
+def test_python_values_stand_for_tables(toy):
+    grid = {
+        "attackers.0.count": range(1, 3),
+        "ours": [Case(label="Plain", set={"defense": NoDefense()})],
+    }
+    points = Study(base=toy, grid=grid).points()
+    assert [point.name for point in points] == [
+        f"attackers.0.count={count}, ours=Plain, seed=1" for count in (1, 2)
+    ]
+    assert points[0].scenario.vary({"attackers.0.count": 1}) == toy
+
+
+def test_runs_get_one_thread_unless_told_otherwise():
+    assert Study().points()[0].scenario.training.threads == 1
+    assert Study(set={"training.threads": 3}).points()[0].scenario.training.threads == 3
+
+
+def test_an_axis_that_the_table_does_not_name_becomes_rows():
+    grid = {"training.epochs": [1, 2], "training.shift": [0, 1]}
+    layout = Study.parse({"grid": grid, "table": {"columns": "training.epochs"}}).layout()
+    assert layout.rows == ("training.shift",)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed = 1\n[data]\nsource = 'mnist-5k'", "is a scenario"),
+        ("seeds = [1, 1]", "seeds: 1 is there twice"),
+        ("seeds = 3", "seeds: should be a list"),
+        ("base = 'nowhere.toml'", "no such file"),
+        ("base = 3", "base: should be"),
+        ("[gird]", "did you mean 'grid'"),
+        ("[grid]\ntraining.epoch = [1, 2]", "training.epoch=1: .*did you mean 'epochs'"),
+        ("[grid]\ntraining.epochs = [1, -2]", "training.epochs=-2: .*greater than 0"),
+        ("[grid]\ntraining.epochs = 3", "grid.training.epochs: should be a list"),
+        ("[grid]\ntraining.epochs = []", "one or more"),
+        ("[grid]\ntraining.epochs = [2, 2]", "2 is there twice"),
+        ("[grid]\nseed = [1, 2]", "seeds above the grid"),
+        ("[grid]\nx = [{ set = { control = false } }]", "grid.x: label: this key is required"),
+        ("[grid]\nasr = [{ label = 1, set = {} }]", "already a column"),
+        ("[grid]\n'training.epochs' = [1, 2]\ntraining = [{ shift = 1 }]", "changes nothing"),
+        ("[grid]\ndefense = ['none']\n[table]\nrows = 'defence'", "did you mean 'defense'"),
+        ("[table]\nvalues = ['asr-all']", "did you mean 'asr_all'"),
+        ("[grid]\n" + "\n".join(f"x{i} = {list(range(10))}" for i in range(9)), "the most is"),
+    ],
+)
+def test_a_wrong_study_is_refused_with_its_cause(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, text).points()

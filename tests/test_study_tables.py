@@ -1,0 +1,128 @@
+"""Means, intervals and the detection table, on runs whose figures are known."""
+
+import csv
+import json
+import uuid
+
+import pytest
+
+from backfire.learning.errors import InputError
+from backfire.reports import study_page
+from backfire.simulator import StudyResult, load_study
+from backfire.simulator.studies.intervals import wilson
+from backfire.simulator.studies.records import Record
+
+
+def record(label="a", status="done", **fields):
+    return Record(labels={"axis": label}, seed=0, key=uuid.uuid4().hex, status=status, **fields)
+
+
+def result(runs, **table):
+    table = {"rows": "axis", "values": "asr"} | table
+    return StudyResult(name="study", axes=["axis"], table=table, runs=runs, folder="out")
+
+
+def audited(label, planted, *findings, asr=0.9, status="done", detector=None):
+    attackers = [{"targets": [target], "poisons": 5, "asr": asr} for target in planted]
+    about = {"detector": detector or {"kind": "auto"}, "baseline": False, "seconds": 2}
+    checks = [about | {"verdict": verdict, "suspects": named} for verdict, named in findings]
+    return record(label, status, attackers=attackers, checks=checks)
+
+
+def test_a_mean_has_students_interval_and_the_twin_beside_it():
+    study = result([record(measures={"asr": x, "control_asr": 0.05}) for x in (0.2, 0.4, 0.6)])
+    row = study.summary.iloc[0]
+    assert (row.asr, row.asr_ci) == pytest.approx((0.4, 4.302653 * 0.2 / 3**0.5))
+    assert "| a | 40.0 ± 49.7 (5.0) |" in study.to_markdown()
+    assert r"a & 40.0 $\pm$ 49.7 (5.0) \\" in study.to_latex()
+    assert "(5.0)" not in result(study.runs, twin=False).to_markdown()
+
+
+def test_broken_and_missing_runs_are_left_out_and_marked():
+    study = result(
+        [
+            record("a", measures={"asr": 0.2}),
+            record("a", "collapsed", measures={"asr": 1.0}),
+            record("b", "diverged", measures={"asr": 1.0}),
+            record("c", measures={"asr": 0.3}),
+            record("c", "failed", cause="out of memory"),
+        ]
+    )
+    text = study.to_markdown()
+    for line in ("| a | 20.0 † |", "| b | - † |", "| c | 30.0 ‡ |", "† leaves out", "‡ lacks"):
+        assert line in text
+    counts = study.summary[["runs", "left_out", "missing"]]
+    assert counts.to_numpy().tolist() == [[1, 1, 0], [0, 1, 0], [1, 0, 1]]
+    assert "out of memory" in study_page.write(study).read_text(encoding="utf-8")
+
+
+def test_one_run_at_two_places_of_a_cell_counts_once():
+    run = record(measures={"asr": 0.2})
+    assert "| 20.0 |" in result([run, run.replace(labels={"axis": "b"})], rows=[]).to_markdown()
+
+
+def test_wilsons_interval():
+    assert wilson(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert wilson(0, 40) == pytest.approx((0, 0.0876), abs=1e-4)
+
+
+def test_a_hit_names_exactly_the_planted_targets():
+    runs = [
+        audited("one", [2], ("backdoor", [2])),
+        audited("one", [2], ("backdoor", [2, 3])),
+        audited("one", [2], ("inconclusive", [2])),
+        audited("one", [2], ("backdoor", [2]), asr=0.79),
+        audited("one", [2], ("backdoor", [2]), status="collapsed"),
+        audited("two", [1, 4], ("backdoor", [4])),
+        audited("two", [1, 4], ("backdoor", [4, 1]), ("clean", [])),
+        *(audited("none", [], (verdict, [])) for verdict in ("clean", "clean", "inconclusive")),
+        audited("none", [], ("backdoor", [0])),
+    ]
+    study = result(runs, detection="axis")
+    assert study.detection[["models", "outcome", "times", "out_of"]].to_numpy().tolist() == [
+        ["one", "hits", 1, 3],
+        ["two", "hits", 0.5, 2],
+        ["all backdoored", "hits", 1.5, 5],
+        ["clean", "false alarms", 1, 4],
+        ["clean", "inconclusive", 1, 4],
+        ["asr under 0.8, counted apart", "hits", 1, 1],
+    ]
+    assert r"| one | hits | 1/3 = 33% \[6, 79\] |" in study.to_markdown()
+    assert "not done: 1." in study.to_markdown()
+
+
+def test_detectors_of_one_kind_are_told_apart_by_their_settings():
+    runs = [
+        audited("a", [], ("clean", []), detector={"kind": "nc", "steps": steps, "lr": 0.1})
+        for steps in (10, 20)
+    ]
+    assert set(result(runs).detection.detector) == {"nc (steps=10)", "nc (steps=20)"}
+
+
+def test_labels_stay_text_in_every_format():
+    label = "=1+1 <b>|_$\\x & 5%"
+    study = result(
+        [record(label, measures={"asr": 0.5}), record(-1, measures={"asr": 0.5})]
+    ).store()
+    with (study.folder / "runs.csv").open(encoding="utf-8-sig") as file:
+        assert [row["axis"] for row in csv.DictReader(file)] == [f"'{label}", "-1"]
+    assert r"=1+1 \<b\>\|\_\$\\x \& 5%" in study.to_markdown()
+    escaped = r"\textless{}b\textgreater{}\textbar{}\_\$\textbackslash{}x \& 5\%"
+    assert escaped in study.to_latex()
+    page = study_page.write(study).read_text(encoding="utf-8")
+    assert "&lt;b&gt;" in page
+    assert "<b>" not in page
+
+
+def test_the_stored_file_alone_gives_the_tables_back():
+    study = result([record(count, measures={"asr": 1 / count}) for count in (1, 10, 100)]).store()
+    assert load_study("out").to_markdown() == study.to_markdown()
+    assert "<img" in study_page.write(study).read_text(encoding="utf-8")
+
+    file = study.folder / "study.json"
+    text = file.read_text(encoding="utf-8")
+    newer = json.dumps(json.loads(text) | {"format": 99})
+    for damaged, cause in ((text[:100], "not a complete study"), (newer, "newer Backfire")):
+        file.write_text(damaged, encoding="utf-8")
+        with pytest.raises(InputError, match=cause):
+            load_study("out")
