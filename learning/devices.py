@@ -63,6 +63,12 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def keep_to_one_thread() -> None:
+    """Set up a new worker thread. This also changes torch's default for later threads."""
+    torch.get_num_threads()  # makes torch set this thread up now, not over our choice later
+    torch.set_num_threads(1)
+
+
 @cache
 def _reuse_freed_memory() -> None:
     """Stop glibc from returning each step's buffers to the kernel, to be zeroed again next step."""

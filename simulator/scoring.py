@@ -85,7 +85,7 @@ class Scorer:
         )
 
     def _answers(self, model: Defended, pixels: Tensor, agent: Agent | None = None) -> Tensor:
-        return model.predict(pixels, agent and agent.number, self._device).argmax(1)
+        return model.predict(self._cast.transmit(pixels), agent and agent.number, self._device).argmax(1)
 
     def _outcome(self, agent: Agent) -> Outcome:
         attacker, test = agent.attacker, self._cast.test_images(agent)

@@ -43,7 +43,7 @@ class Classifier(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network((images - self.mean) / self.std)
+        return self.network((images - self.mean).div_(self.std))
 
     def weights(self) -> dict[str, Tensor]:
         """A copy of the network's state, on the CPU."""

@@ -10,41 +10,61 @@ import torch
 from torch import Tensor, nn
 
 _PAIR_AXES = (2, 3)  # of [N, H/2, 2, W/2, 2, C], the second once the first is gone
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class MaxPool(nn.Module):
-    """Halves height and width, rounding up so that no border pixel is lost."""
+    """Halves height and width, rounding up so that no border pixel is lost.
+
+    With `inplace`, a training step uses the input's memory for its gradient. That keeps the step
+    in the CPU's cache, but allows only one backward pass and no other reader of the input.
+    """
+
+    def __init__(self, *, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
 
     def forward(self, maps: Tensor) -> Tensor:
-        height, width = maps.shape[-2:]
+        count, channels, height, width = maps.shape
         if maps.is_cuda or height % 2 or width % 2:
             return nn.functional.max_pool2d(maps, 2, ceil_mode=True)
-        return _PairwiseMax.apply(maps, maps.requires_grad and torch.is_grad_enabled())
+        values = maps.permute(0, 2, 3, 1).reshape(count, height // 2, 2, width // 2, 2, channels)
+        if values.requires_grad:
+            values = _PairwiseMax.apply(values, self.inplace and self.training)
+        else:
+            for axis in _PAIR_AXES:
+                values = torch.maximum(*values.unbind(axis))
+        return values.permute(0, 3, 1, 2)
 
 
 class _PairwiseMax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, maps: Tensor, needs_gradient: bool) -> Tensor:
-        count, channels, height, width = maps.shape
-        values = maps.permute(0, 2, 3, 1).reshape(count, height // 2, 2, width // 2, 2, channels)
-        first_won = []
+    def forward(ctx: Any, values: Tensor, inplace: bool) -> Tensor:
+        ctx.stages = []
         for axis in _PAIR_AXES:
-            first, second = values.unbind(axis)
-            values = torch.maximum(first, second)
-            if needs_gradient:  # as floats, since comparing into booleans is not vectorised
-                first_won.append(torch.ge(first, second, out=torch.empty_like(values)))
-        ctx.save_for_backward(*first_won)
-        return values.permute(0, 3, 1, 2)
+            pair, values = _bits(values), torch.maximum(*values.unbind(axis))
+            first = pair.select(axis, 0)
+            first_won = torch.eq(
+                first, _bits(values), out=first if inplace else torch.empty_like(first)
+            )
+            ctx.stages.insert(0, (axis, first_won, pair if inplace else None))
+        return values
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        count, channels, height, width = gradients[0].shape
-        gradient = gradients[0].permute(0, 2, 3, 1)
-        for axis, first_won in zip(_PAIR_AXES[::-1], ctx.saved_tensors[::-1], strict=True):
-            pair = gradient.new_empty(*gradient.shape[:axis], 2, *gradient.shape[axis:])
+        gradient = _bits(gradients[0])
+        for axis, first_won, pair in ctx.stages:
+            if pair is None:
+                pair = gradient.new_empty(*gradient.shape[:axis], 2, *gradient.shape[axis:])
+            else:
+                vars(ctx).pop("stages", None)  # spent: a second pass must fail, not mislead
             first, second = pair.unbind(axis)
-            torch.mul(gradient, first_won, out=first)
-            torch.sub(gradient, first, out=second)
+            torch.sub(gradient, torch.mul(gradient, first_won, out=first), out=second)
             gradient = pair
-        return gradient.view(count, 2 * height, 2 * width, channels).permute(0, 3, 1, 2), None
+        return gradient.view(gradients[0].dtype), None
+
+
+def _bits(values: Tensor) -> Tensor:
+    """Keeping or zeroing a value is exact on its bits, and integers vectorise better than bf16."""
+    return values.view(_INTEGERS[values.element_size()])

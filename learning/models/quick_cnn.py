@@ -31,7 +31,12 @@ class QuickCnn(Model):
 def _block(before: int, after: int, *, pool: bool = False) -> list[nn.Module]:
     convolution = nn.Conv2d(before, after, 3, padding=1, bias=False)
     # Pooling first leaves BatchNorm and ReLU a quarter of the work.
-    return [convolution, *([MaxPool()] if pool else []), nn.BatchNorm2d(after), nn.ReLU()]
+    return [
+        convolution,
+        *([MaxPool(inplace=True)] if pool else []),
+        nn.BatchNorm2d(after),
+        nn.ReLU(),
+    ]
 
 
 class _GlobalMax(nn.Module):

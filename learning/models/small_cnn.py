@@ -20,6 +20,6 @@ class SmallCnn(Model):
         layers: list[nn.Module] = []
         for before, after in pairwise((shape.channels, 16, 32, 32)):
             # Pooling first gives the same values and leaves ReLU a quarter of the work.
-            layers += [nn.Conv2d(before, after, 3, padding=1), MaxPool(), nn.ReLU()]
+            layers += [nn.Conv2d(before, after, 3, padding=1), MaxPool(inplace=True), nn.ReLU()]
         head = [nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, classes)]
         return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *head)

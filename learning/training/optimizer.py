@@ -18,42 +18,37 @@ class Optimizer:
     def __init__(
         self, parameters: Iterable[Tensor], training: Training, state: Sequence[Tensor] = ()
     ) -> None:
+        self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.training = training
-        self.lr = torch.zeros(())
-        self._slots: dict[Tensor, list[Tensor]] = {}
-        for parameter in parameters:
-            self.lr = self.lr.to(parameter.device)
-            self._slots[parameter] = slots = [torch.zeros_like(parameter)]
-            if training.recipe != "sgd":  # Adam adds a second moment and a step count
-                slots += [torch.zeros_like(parameter), torch.zeros_like(self.lr)]
-        if state:
-            for slot, saved in zip(self.state(), state, strict=True):
-                slot.copy_(saved)
+        self.lr = torch.zeros((), device=self.parameters[0].device)
+        adaptive = [] if training.recipe == "sgd" else self.parameters
+        self._momenta = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self._squares = [torch.zeros_like(parameter) for parameter in adaptive]
+        self._steps = [torch.zeros_like(self.lr) for _ in adaptive]
+        for slot, saved in zip(self.state(), state, strict=bool(state)):
+            slot.copy_(saved)
 
     def state(self) -> list[Tensor]:
-        return [slot for slots in self._slots.values() for slot in slots]
+        return [*self._momenta, *self._squares, *self._steps]
 
     @torch.no_grad()
-    def step(self) -> None:
-        """Apply the gradients at the rate `self.lr`, then clear them."""
-        parameters = [parameter for parameter in self._slots if parameter.grad is not None]
-        gradients = [parameter.grad for parameter in self._slots if parameter.grad is not None]
-        momenta, *rest = map(list, zip(*(self._slots[p] for p in parameters), strict=True))
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        """Apply one gradient for each parameter, at the rate `self.lr`."""
+        gradients = list(map(_laid_out_like, gradients, self.parameters))
         training = self.training
         shared = {"lr": self.lr, "weight_decay": training.weight_decay, "maximize": False}
         if training.recipe == "sgd":
-            buffers = momenta if training.momentum else [None for _ in momenta]
+            momenta = [each if training.momentum else None for each in self._momenta]
             momentum = {"momentum": training.momentum, "dampening": 0.0, "nesterov": False}
-            sgd(parameters, gradients, buffers, fused=True, **momentum, **shared)
+            sgd(self.parameters, gradients, momenta, fused=True, **momentum, **shared)
         else:
-            squares, steps = rest
             adam(
-                parameters,
+                self.parameters,
                 gradients,
-                momenta,
-                squares,
+                self._momenta,
+                self._squares,
                 [],
-                steps,
+                self._steps,
                 fused=True,
                 decoupled_weight_decay=True,
                 amsgrad=False,
@@ -62,5 +57,10 @@ class Optimizer:
                 eps=1e-8,
                 **shared,
             )
-        for parameter in parameters:
-            parameter.grad = None
+
+
+def _laid_out_like(gradient: Tensor, parameter: Tensor) -> Tensor:
+    """The fused kernels walk raw memory, and on a CPU do not check that the strides agree."""
+    if gradient.stride() == parameter.stride():
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)

@@ -13,6 +13,8 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
+from ...learning.devices import keep_to_one_thread
+
 _RUN_ID = _SERVER_ID = 1
 _FIRST_NODE_ID = 2
 
@@ -33,7 +35,7 @@ class LocalGrid(Grid):
         self._idle: SimpleQueue[torch.device] = SimpleQueue()
         for device in devices:
             self._idle.put(device)
-        self._threads = ThreadPoolExecutor(len(devices), "client", _keep_to_one_thread)
+        self._threads = ThreadPoolExecutor(len(devices), "client", keep_to_one_thread)
         self._replies: dict[str, Future[Message]] = {}
 
     def serve(self, server_app: ServerApp) -> None:
@@ -104,11 +106,6 @@ class LocalGrid(Grid):
             yield device
         finally:
             self._idle.put(device)
-
-
-def _keep_to_one_thread() -> None:
-    torch.get_num_threads()  # makes torch set this thread up now, not over our choice later
-    torch.set_num_threads(1)
 
 
 def _numbered(message: Message) -> Message:

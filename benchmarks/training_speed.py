@@ -1,0 +1,101 @@
+"""Backfire's training loop against a plain fp32 DataLoader loop, on the same network and data.
+
+python benchmarks/training_speed.py [--data cifar10] [--images 20000] [--device cpu]
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from backfire.learning import Blueprint, Data, Images, Job, SmallCnn, Training
+from backfire.learning.devices import choose_device, describe_device
+from backfire.learning.training import train
+
+
+class PlainImages(Dataset):
+    def __init__(self, images: Images) -> None:
+        self.pixels, self.labels = images.pixels.numpy(), images.labels.tolist()
+        self.transform = transforms.Compose(
+            [transforms.ToTensor(), transforms.Normalize(0.5, 0.25)]
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.transform(self.pixels[index]), self.labels[index]
+
+
+def train_plainly(
+    images: Images, classes: int, training: Training, device: torch.device, seed: int
+) -> float:
+    """Small-cnn as a tutorial would write it. Returns the last epoch's loss."""
+    torch.manual_seed(seed)
+    layers, before = [], images.shape.channels
+    for width in (16, 32, 32):
+        layers += [nn.Conv2d(before, width, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+        before = width
+    head = [nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, classes)]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *head).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=training.weight_decay)
+    loader = DataLoader(PlainImages(images), training.batch_size, shuffle=True)
+    for epoch in range(training.epochs):
+        total = torch.zeros((), device=device)
+        for step, (batch, labels) in enumerate(loader):
+            optimizer.param_groups[0]["lr"] = training.rate(epoch + (step + 0.5) / len(loader))
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(batch.to(device)), labels.to(device))
+            loss.backward()
+            optimizer.step()
+            total += loss.detach()
+    return total.item() / len(loader)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="cifar10")
+    parser.add_argument("--images", type=int, default=20_000)
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--device", default="auto")
+    options = parser.parse_args()
+
+    device = choose_device(options.device)
+    data = Data(source=options.data, train_images=options.images).load()
+    classes = len(data.classes)
+    training = Training(epochs=options.epochs, batch_size=options.batch_size, flip=False)
+    blueprint = Blueprint(model=SmallCnn(), shape=data.shape, classes=classes)
+
+    def ours(images: Images, seed: int) -> float:
+        trained = train(Job(), images, blueprint, training, seed=seed, device=device)
+        return trained.history[-1].loss or torch.nan
+
+    loops = {
+        "plain": lambda images, seed: train_plainly(images, classes, training, device, seed),
+        "backfire": ours,
+    }
+    for loop in loops.values():  # one-off imports and kernel set-up stay out of the timings
+        loop(data.train[:512], 0)
+    seconds, losses = {name: [] for name in loops}, {name: [] for name in loops}
+    for seed in range(options.repeats):  # in turns, so that a noisy machine slows both alike
+        for name, loop in loops.items():
+            started = time.perf_counter()
+            losses[name].append(loop(data.train, seed))
+            seconds[name].append(time.perf_counter() - started)
+
+    print(f"{describe_device(device)}, {torch.get_num_threads()} threads")
+    for name in loops:
+        speed = options.images * options.epochs / statistics.median(seconds[name])
+        print(f"{name:9} {speed:9,.0f} images/s   loss {statistics.mean(losses[name]):.3f}")
+    ratios = [plain / fast for plain, fast in zip(*seconds.values(), strict=True)]
+    print(f"speed-up  {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    main()
