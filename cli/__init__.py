@@ -6,7 +6,9 @@ import sys
 import typer
 
 from ..learning.errors import InputError
+from .audit import audit
 from .listing import list_methods
+from .repair import repair
 from .report import report
 from .run import run
 from .study import study
@@ -21,6 +23,8 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(study)
+app.command()(audit)
+app.command()(repair)
 app.command()(report)
 app.command("list")(list_methods)
 

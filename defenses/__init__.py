@@ -1,9 +1,11 @@
-"""What a defender can do: train under a defense, then audit the result."""
+"""What a defender can do: train under a defense, then audit and repair the result."""
 
-from . import detectors, training
+from . import detectors, repair, training
 from .detectors import *  # noqa: F403
+from .repair import *  # noqa: F403
 from .training import *  # noqa: F403
 
 __all__ = []
 __all__ += detectors.__all__
+__all__ += repair.__all__
 __all__ += training.__all__

@@ -34,7 +34,7 @@ def conclusion(result: Result) -> list[str]:
     accuracy = f"Clean accuracy is {percent(result.clean_accuracy)}"
     if result.control_accuracy is not None and result.attackers:
         accuracy += f", against {percent(result.control_accuracy)} with no poison and no defense"
-    return [*_outcome(result), f"{accuracy}.", *_defense(result), *_audit(result)]
+    return [*_outcome(result), f"{accuracy}.", *_defense(result), *_audit(result), *_repair(result)]
 
 
 def attacker_table(result: Result, limit: int | None = None) -> Table:
@@ -155,3 +155,20 @@ def _audit(result: Result) -> Iterator[str]:
         if classes
     ]
     yield f"The audit {'; it '.join(clauses) or 'found no backdoor'}."
+
+
+def _repair(result: Result) -> Iterator[str]:
+    record = result.repair
+    if record is None:
+        return
+    if not record.repaired:
+        yield f"With no recovered trigger, {record.kind} left the model as it was."
+        return
+    before = f"clean accuracy was {percent(record.clean_accuracy_before)}"
+    if record.attackers_before:
+        before += f" and attack success {percent(mean(e.asr for e in record.attackers_before))}"
+    yield f"These figures are after repair by {record.kind}; before it, {before}."
+    if record.audit:
+        verdict, suspects = overall(record.audit)
+        accused = f" ({named(suspects, result.classes)})" * bool(suspects)
+        yield f"The verdict on the repaired model is {verdict}{accused}."

@@ -1,7 +1,10 @@
 """Playing a scenario out on Flower, and scoring it."""
 
+from .audit_results import AuditResult, load_audit
+from .audits import audit
 from .metrics import Outcome
 from .protocols import Pooled
+from .repairs import RepairResult, repair
 from .results import Result, load_result
 from .runs import run
 from .scenario import Audit, Scenario
@@ -9,15 +12,20 @@ from .studies import Case, Study, StudyResult, load_study, study
 
 __all__ = [
     "Audit",
+    "AuditResult",
     "Case",
     "Outcome",
     "Pooled",
+    "RepairResult",
     "Result",
     "Scenario",
     "Study",
     "StudyResult",
+    "audit",
+    "load_audit",
     "load_result",
     "load_study",
+    "repair",
     "run",
     "study",
 ]

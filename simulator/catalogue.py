@@ -3,7 +3,7 @@
 import inspect
 
 from ..agents import Partition, Trigger
-from ..defenses import Defense, Detector
+from ..defenses import Defense, Detector, Repair
 from ..learning.datasets import NAMED
 from ..learning.methods import Method
 from ..learning.models import Model
@@ -14,6 +14,7 @@ ROLES: dict[str, type[Method]] = {
     "triggers": Trigger,
     "defenses": Defense,
     "detectors": Detector,
+    "repairs": Repair,
     "models": Model,
     "protocols": Protocol,
     "partitions": Partition,

@@ -14,16 +14,45 @@ from ..defenses.training import Defended
 from ..learning.errors import InputError
 from ..learning.files import draft_folder, existing, publish
 from ..learning.packing import load, load_tensors, pack, save, save_tensors, unpack
+from ..learning.settings import Settings
 from ..learning.training import Epoch
+from .metrics import Rates, defender_payoff
 from .scoring import Scores
 
 FORMAT = 1
+
+
+class RepairRecord(Settings):
+    """What the `[repair]` step did. The result's own figures are those after it."""
+
+    kind: str
+    repaired: bool
+    """False if the audit recovered no trigger for it to remove."""
+    clean_accuracy_before: float
+    attackers_before: tuple[Rates, ...]
+    defender_payoff_before: float
+    audit: tuple[Audited, ...]
+    """Of the repaired model."""
+
+    @classmethod
+    def of(cls, kind: str, repaired: bool, before: Scores, audit: tuple[Audited, ...]) -> Self:
+        rates = (each.model_dump(include=set(Rates.model_fields)) for each in before.attackers)
+        return cls(
+            kind=kind,
+            repaired=repaired,
+            clean_accuracy_before=before.clean_accuracy,
+            attackers_before=tuple(map(Rates.parse, rates)),
+            defender_payoff_before=defender_payoff(each.payoff for each in before.attackers),
+            audit=audit,
+        )
 
 
 class Result(Scores):
     format: int = FORMAT
     defender_payoff: float
     audit: tuple[Audited, ...]
+    """Of the model as it was trained, before any repair."""
+    repair: RepairRecord | None = None
     classes: tuple[str, ...]
     pool_images: int
     model_sha256: str

@@ -2,25 +2,20 @@
 
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from ..defenses.detectors.auditing import Audited, check_clean_images, examine
-from ..defenses.training import Defended
-from ..learning.cache import cached
+from ..defenses.detectors.auditing import check_clean_images
 from ..learning.devices import choose_device, describe_device, torch_threads
 from ..learning.errors import InputError
 from ..learning.files import check_vacant
-from ..learning.fingerprints import fingerprint
-from ..learning.packing import digest
-from ..learning.seeds import derive
 from ..learning.training import Epoch
+from .aftercare import audit_step, repair_step, served_digest
 from .cast import Cast
 from .metrics import defender_payoff
-from .results import Result
+from .results import RepairRecord, Result
 from .scenario import Scenario
 from .scoring import Scorer
 
@@ -63,14 +58,22 @@ def run(
         fitted, twin = play(cast, devices, on_epoch)
         defended = fitted.defended
         scores = Scorer(cast, defended, twin, chosen).scores()
-        audit = tuple(_audit(cast, defended, chosen))
+        audit, record = tuple(audit_step(cast, defended, chosen)), None
+        if scenario.repair:
+            before, repaired = scores, repair_step(cast, defended, audit, chosen)
+            if repaired:
+                defended, scores = repaired, Scorer(cast, repaired, twin, chosen).scores()
+                scores = scores.replace(defense=before.defense)
+            again = audit_step(cast, repaired, chosen, "second audit") if repaired else ()
+            record = RepairRecord.of(scenario.repair.name, bool(repaired), before, tuple(again))
     result = Result(
         **dict(scores),
         defender_payoff=defender_payoff(outcome.payoff for outcome in scores.attackers),
         audit=audit,
+        repair=record,
         classes=cast.dataset.classes,
         pool_images=cast.pool_size,
-        model_sha256=_served_digest(defended),
+        model_sha256=served_digest(defended),
         device=describe_device(chosen),
         training_seconds=fitted.seconds,
         seconds=time.perf_counter() - started,
@@ -82,35 +85,13 @@ def run(
 
 def prepare(scenario: Scenario, device: torch.device) -> Cast:
     """Load the data and deal it out, refusing what could only fail after training."""
-    cast = Cast(scenario.settle(device))
+    cast = Cast(scenario.settle(device), device)
     for detector in scenario.audit.detectors:
         try:
             check_clean_images(detector, cast.share(cast.agents[0]), cast.blueprint.classes)
         except InputError as error:
             advice = "raise protocol.defender_share or set audit.detectors = []"
             raise InputError(f"audit: {error} in the defender's share; {advice}") from None
+    if scenario.repair and not len(cast.agents[0].rows):
+        raise InputError(f"repair: {scenario.repair.name} needs a protocol.defender_share above 0")
     return cast
-
-
-def _audit(cast: Cast, defended: Defended, device: torch.device) -> Iterator[Audited]:
-    scenario, clean = cast.scenario, cast.share(cast.agents[0])
-    for detector in scenario.audit.detectors:
-        for repeat in range(scenario.audit.repeats):
-            seed = derive(scenario.seed, "audit", repeat)
-            models = (defended.model(name, device) for name in defended.served)
-            key = fingerprint(
-                detector,
-                defended.blueprint,
-                _served_digest(defended),
-                clean,
-                seed,
-                describe_device(device),
-                code=("defenses/detectors",),
-            )
-            compute = partial(examine, detector, models, clean, cast.blueprint.classes, seed)
-            yield cached("audit", key, Audited, compute)
-
-
-def _served_digest(defended: Defended) -> str:
-    members = enumerate(defended.members[name] for name in defended.served)
-    return digest({f"{i}/{key}": tensor for i, member in members for key, tensor in member.items()})

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import PositiveInt, field_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
 from ..agents import Attackers
 from ..defenses.detectors import Detector, MmbdCso
+from ..defenses.repair import Repair, Unlearning
 from ..defenses.training import Defense, NoDefense
 from ..learning.datasets import Data
+from ..learning.errors import InputError
 from ..learning.models import Model, QuickCnn
 from ..learning.settings import Settings
 from ..learning.training import Training
@@ -36,12 +38,27 @@ class Scenario(Settings):
     attackers: tuple[Attackers, ...] = ()
     defense: Defense = NoDefense()
     audit: Audit = Audit()
+    repair: Repair | None = None
+    """Applied after the audit, and before anything is scored. An empty table means unlearning."""
 
     @field_validator("model", "protocol", mode="before")
     @classmethod
     def _default_kind(cls, given: Any, info: Any) -> Any:
         default = cls.model_fields[info.field_name].default
         return {"kind": default.kind} | given if isinstance(given, dict) else given
+
+    @field_validator("repair", mode="before")
+    @classmethod
+    def _default_repair(cls, given: Any) -> Any:
+        if given in ("none", {"kind": "none"}):  # TOML has no null for a study's grid to use
+            return None
+        return {"kind": Unlearning.kind} | given if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _check_repair(self) -> Self:
+        if self.repair and self.repair.needs_trigger and not self.audit.detectors:
+            raise InputError(f"repair: {self.repair.name} needs an audit to recover the trigger")
+        return self
 
     @classmethod
     def load(cls, source: str | Path = "demo", changes: Mapping[str, Any] | None = None) -> Self:

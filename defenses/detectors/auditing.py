@@ -29,7 +29,7 @@ def check_clean_images(detector: Detector, clean: Images, classes: int) -> None:
     missing = (clean.labels.bincount(minlength=classes) == 0).nonzero()[:, 0].tolist()
     if detector.images_per_class and missing:
         raise InputError(
-            f"{detector.name} needs clean images of every class; {missing[0]} has none"
+            f"{detector.name} needs clean images of every class; class {missing[0]} has none"
         )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...learning.inference import infer
 from ...learning.models import Blueprint, Classifier
+from ...learning.models.ceilings import load_weights
 from ...learning.packing import Array, Weights
 from ...learning.seeds import CPU
 from ...learning.settings import Settings
@@ -77,5 +78,5 @@ class Defended(Settings):
     def _loaded(self, states: Iterator[Weights], device: torch.device) -> Iterator[Classifier]:
         model = self.blueprint.build(device=device)
         for weights in states:
-            model.network.load_state_dict(weights)
+            load_weights(model.network, weights)
             yield model

@@ -1,5 +1,6 @@
 """A loaded dataset."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,6 +13,10 @@ from ..packing import digest
 
 if TYPE_CHECKING:
     from .framing import Framing
+
+
+Quota = Callable[[int], int]
+"""From the number of classes to the most images to keep of each."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ..images import Images
 from ..progress import progress
 from ..seeds import generator
 from .arrays import MAX_CLASSES
-from .dataset import Dataset, held_out, sample_rows
+from .dataset import Dataset, Quota, held_out, sample_rows
 from .framing import Framing, Sides
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ _SPLIT_NAMES = ("train", "training"), ("test", "testing", "val", "valid", "valid
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
 
-def read_folder(folder: Path, framing: Framing, most: int | None = None) -> Dataset:
-    """Decode the images, or only `most` of each class in each split."""
+def read_folder(folder: Path, framing: Framing, quota: Quota | None = None) -> Dataset:
+    """Decode the images, or only a quota of each class in each split."""
     splits = _splits(folder)
     names = sorted({name for split in splits for name in split})
     if not 2 <= len(names) <= MAX_CLASSES:
@@ -52,7 +52,8 @@ def read_folder(folder: Path, framing: Framing, most: int | None = None) -> Data
     labels, parts = torch.tensor([entry[1:] for entry in listed]).T
     is_test = parts == 1 if len(splits) == 2 else held_out(labels)
     train, test = (~is_test).nonzero()[:, 0], is_test.nonzero()[:, 0]
-    if most:
+    if quota:
+        most = quota(len(names))
         train, test = (
             rows[sample_rows(labels[rows], most, generator(0, "sample"))] for rows in (train, test)
         )

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..images import Images
 from ..seeds import generator
 from ..settings import Settings
-from .dataset import Dataset, per_class
+from .dataset import Dataset, Quota, per_class
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -71,10 +71,11 @@ class Framing(Settings):
             image = image.crop((left, top, left + self.crop, top + self.crop))
         return np.atleast_3d(np.asarray(image))
 
-    def dataset(self, whole: Dataset, most: int | None = None) -> Dataset:
-        """A dataset in memory as framed, with at most `most` of each class in each split."""
+    def dataset(self, whole: Dataset, quota: Quota | None = None) -> Dataset:
+        """A dataset in memory as framed, with a quota of each class in each split."""
         splits = [whole.train, whole.test]
-        if most:
+        if quota:
+            most = quota(len(whole.classes))
             splits = [per_class(split, most, generator(0, "sample")) for split in splits]
         channels, height, width = whole.shape
         framing = self.settle((height, width), sum(map(len, splits)), channels)

@@ -13,7 +13,7 @@ from ..images import Images
 from ..seeds import generator
 from ..settings import Settings
 from .arrays import read_npz
-from .dataset import Dataset
+from .dataset import Dataset, Quota
 from .folders import read_folder
 from .framing import Framing
 from .idx import idx_files, read_idx
@@ -54,16 +54,16 @@ class Data(Settings):
     def load(self) -> Dataset:
         return _load(self, _version(self._path))
 
-    def read(self, framing: Framing, most: int | None = None) -> Dataset:
-        """The source's images as framed, with at most `most` of each class in each split."""
+    def read(self, framing: Framing, quota: Quota | None = None) -> Dataset:
+        """The source's images as framed, with a quota of each class in each split."""
         path = self._path
         if path.is_dir() and not idx_files(path):
-            return read_folder(path, framing, most)
+            return read_folder(path, framing, quota)
         if path.exists():
             whole = read_idx(path) if path.is_dir() else read_npz(path)
         else:
             whole = NAMED[self.source].load()
-        return framing.dataset(whole, most)
+        return framing.dataset(whole, quota)
 
     @property
     def _path(self) -> Path:

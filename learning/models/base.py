@@ -11,6 +11,7 @@ from ..images import Shape
 from ..methods import Method
 from ..seeds import CPU, global_generator
 from ..settings import Settings
+from .ceilings import load_weights
 
 
 class Model(Method):
@@ -68,6 +69,6 @@ class Blueprint(Settings):
         with global_generator(seed, "weights"):
             network = self.model(self.shape, self.classes)
         if weights is not None:
-            network.load_state_dict(weights)
+            load_weights(network, weights)
         classifier = Classifier(network).to(device).eval()
         return classifier.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]

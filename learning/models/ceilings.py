@@ -27,5 +27,7 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
     network.load_state_dict(weights)
 
 
-def _clip(layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+def _clip(layer: nn.Module, _: Any, output: Any) -> Any:
+    if isinstance(output, tuple):
+        return (_clip(layer, _, output[0]), *output[1:])
     return torch.minimum(output, layer.get_buffer(CEILING).to(output.dtype))

@@ -1,0 +1,75 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from . import model_options as shared
+from .options import Device, Json
+from .terminal import show, stdout_reserved
+
+
+def repair(
+    weights: shared.Weights,
+    data: shared.Data,
+    out: Annotated[
+        Path, Option(metavar="FILE", help="The new file to write, or folder for a model folder.")
+    ],
+    model: shared.Model = None,
+    method: Annotated[
+        str, Option(metavar="KIND", help="unlearning or activation-clipping.")
+    ] = "unlearning",
+    changes: Annotated[
+        list[str] | None,
+        Option(
+            "--set", metavar="KEY=VALUE", help="Change the method's setting, such as steps=300."
+        ),
+    ] = None,
+    detectors: shared.Detectors = None,
+    mean: shared.Mean = None,
+    std: shared.Std = None,
+    size: shared.Size = None,
+    crop: shared.Crop = None,
+    classes: shared.Classes = None,
+    layer: shared.Layer = None,
+    references: shared.References = None,
+    time_limit: shared.TimeLimit = None,
+    seed: shared.Seed = 0,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Take a backdoor out of a model, audit it again, and save it under a new name."""
+    from .. import simulator
+    from ..reports import audit_text
+    from ..simulator.documents import parse_assignment
+
+    with stdout_reserved():
+        result = simulator.repair(
+            weights,
+            data,
+            method={"kind": method} | dict(map(parse_assignment, changes or ())),
+            architecture=model,
+            detectors=detectors,
+            mean=shared.numbers(mean, "--mean"),
+            std=shared.numbers(std, "--std"),
+            size=size,
+            crop=crop,
+            classes=classes,
+            layer=layer,
+            references=references or (),
+            time_limit=time_limit,
+            seed=seed,
+            device=device,
+            out=out,
+        )
+    first = result.first_audit
+    if as_json:
+        print(result.to_json(), end="")
+    else:
+        show(
+            audit_text.setting(first),
+            " ".join([audit_text.headline(first), *audit_text.findings(first)]),
+            audit_text.repair_table(result),
+            " ".join(audit_text.repair_conclusion(result)),
+        )
+    if not result.repaired and first.verdict != "clean":
+        raise Exit(1)

@@ -1,0 +1,98 @@
+"""Bounding a model's early activations, as tightly as its clean answers allow."""
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from ...learning.datasets import per_class
+from ...learning.errors import InputError
+from ...learning.images import Images, take, to_float
+from ...learning.inference import infer
+from ...learning.models import Classifier
+from ...learning.models.ceilings import set_ceiling
+from ...learning.progress import progress
+from ...learning.seeds import generator
+from ..detectors.tracing import Point, Trace
+from .base import Patient, Repair
+
+_BATCH_PIXELS = 200 * 32 * 32
+_SMALLEST_BATCH = 16
+_REVIEWS = (0.4, 0.6, 0.8)
+"""When the penalty is adjusted, as shares of the steps."""
+_KEPT_ACCURACY, _ADJUSTMENT = 0.95, 1.2
+
+
+class ActivationClipping(Repair):
+    """MM-BM: caps the large activations that a backdoor relies on (Wang et al., 2024).
+
+    It needs no trigger and leaves the weights alone, but adds a `ceiling` to each clipped layer.
+    The paper's 50 epochs over 500 images are 150 steps here, however many images there are.
+    """
+
+    kind = "activation-clipping"
+
+    layers: PositiveInt = 3
+    """Places to clip: the stem, then the end of each stage in turn."""
+    images_per_class: PositiveInt = 50
+    start: PositiveFloat = 8.0
+    """The first value of every ceiling."""
+    penalty: PositiveFloat = 0.5
+    """The first weight of the ceilings' norms against the change in the logits."""
+    steps: PositiveInt = 150
+    lr: PositiveFloat = 0.1
+
+    def __call__(self, patient: Patient, seed: int) -> None:
+        model, rng = patient.model.requires_grad_(False), generator(seed, "clipping")
+        clean, logits = self._recognised(model, patient.clean, rng)
+        ceilings = []
+        for point in _stage_ends(model, to_float(clean.pixels[:1]))[: self.layers]:
+            shape = (point.shape[1], 1, 1) if len(point.shape) == 4 else (point.shape[-1],)
+            ceilings.append(logits.new_full(shape, self.start, requires_grad=True))
+            set_ceiling(point.layer, ceilings[-1])
+
+        optimizer, penalty = torch.optim.Adam(ceilings, self.lr), self.penalty
+        size = max(_SMALLEST_BATCH, _BATCH_PIXELS // (clean.shape.height * clean.shape.width))
+        reviews = {round(share * self.steps) for share in _REVIEWS}
+        for step in progress("Clipping", range(self.steps)):
+            if step in reviews:
+                hits = infer(model, clean.pixels).argmax(1) == clean.labels.cpu()
+                penalty *= _ADJUSTMENT ** (1 if hits.float().mean() >= _KEPT_ACCURACY else -1)
+            rows = torch.randperm(len(clean), generator=rng)[:size].to(logits.device)
+            with torch.enable_grad():
+                change = nn.functional.mse_loss(
+                    model(to_float(take(clean.pixels, rows))), logits[rows]
+                )
+                (change + penalty * sum(ceiling.norm() for ceiling in ceilings)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        for ceiling in ceilings:
+            ceiling.requires_grad_(False)
+
+    def _recognised(
+        self, model: Classifier, clean: Images, rng: torch.Generator
+    ) -> tuple[Images, Tensor]:
+        """A sample of the images that the model gets right, and its logits for them."""
+        device, clean = clean.labels.device, clean.replace(labels=clean.labels.cpu())
+        right = infer(model, clean.pixels).argmax(1) == clean.labels
+        if not right.any():
+            raise InputError(f"{self.name} needs clean images that the model classifies correctly")
+        clean = per_class(clean[right], self.images_per_class, rng)
+        return clean.replace(labels=clean.labels.to(device)), infer(model, clean.pixels).to(device)
+
+
+def _stage_ends(model: Classifier, example: Tensor) -> list[Point]:
+    """Outputs that everything passes through: the stem's, then the last at each resolution."""
+    trace, depth = Trace(model, example), 0
+    blocks: dict[int, Point] = {}
+    last = sum(point.ends_weights for point in trace.points)
+    for point in trace.points:
+        depth += point.ends_weights
+        own_output = not point.is_input and trace.turns[point.layer] == 1
+        if own_output and 0 < depth < last and trace.is_cut(point):
+            earlier = blocks.setdefault(depth, point)
+            if earlier.shape == point.shape:  # after the activation, but before pooling
+                blocks[depth] = point
+    if not blocks:
+        raise InputError("activation-clipping found no hidden layer to clip")
+    stem, *rest = blocks.values()
+    return [stem, *{point.shape[1:]: point for point in rest}.values()]

@@ -1,0 +1,35 @@
+"""What a repair is given, and what it must do."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ...learning.images import Images
+from ...learning.methods import Method
+from ...learning.models import Classifier
+from ..detectors import Evidence
+
+
+@dataclass(frozen=True)
+class Patient:
+    """A model to repair, with the defender's clean images on its device."""
+
+    model: Classifier
+    """In evaluation mode, and the repair's own copy."""
+    clean: Images
+    classes: int
+    evidence: tuple[Evidence, ...] = ()
+    """The triggers that the audit recovered."""
+
+
+class Repair(Method):
+    role = "repair"
+    needs_trigger: ClassVar[bool] = False
+    """Whether it has nothing to do unless the audit recovered a trigger."""
+
+    @abstractmethod
+    def __call__(self, patient: Patient, seed: int) -> None:
+        """Change `patient.model` in place. All that changes must be in its state dict."""
+
+    def applies(self, evidence: tuple[Evidence, ...]) -> bool:
+        return bool(evidence) or not self.needs_trigger
