@@ -26,10 +26,17 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, Mapping) else ():
+    def _check_keys(cls, given: Any) -> Any:
+        """Refuse unknown keys. A method's table that names no kind is the default method's."""
+        if not isinstance(given, Mapping):
+            return given
+        given = dict(given)
+        for key, value in given.items():
             if key not in cls.model_fields:
                 raise unknown("key", key, cls.model_fields)
+            kind = getattr(cls.model_fields[key].default, "kind", None)
+            if kind and isinstance(value, dict):
+                given[key] = {"kind": kind} | value
         return given
 
     @classmethod

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import scenarios
 from ..learning.datasets import NAMED
 from ..learning.errors import InputError, unknown
 from ..learning.files import existing
@@ -16,7 +15,7 @@ _BUILT_IN_FOLDERS = {"scenario": ".", "study": "studies"}
 
 def built_in_documents(what: str) -> dict[str, Path]:
     """The scenarios or studies that ship with Backfire, by name."""
-    folder = Path(scenarios.__file__).parent / _BUILT_IN_FOLDERS[what]
+    folder = Path(__file__).parent.parent / "scenarios" / _BUILT_IN_FOLDERS[what]
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 

@@ -51,6 +51,9 @@ class Pool:
     def rows_without(self, agent: int) -> Tensor:
         return indices(self.owners != agent)
 
+    def rows_except(self, rows: Tensor) -> Tensor:
+        return indices(torch.ones_like(self.owners, dtype=torch.bool).index_fill_(0, rows, False))
+
     def generator(self, *purpose: str | int) -> Generator:
         """A stream of the defender's own, which no attacker's draws can coincide with."""
         return generator(self.seed, "defense", *purpose)

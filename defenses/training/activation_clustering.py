@@ -1,0 +1,77 @@
+import warnings
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from ...learning.inference import infer
+from ...learning.seeds import derive
+from ...learning.training import Job
+from .base import Pool, Train
+from .sanitiser import Sanitiser
+
+
+class ActivationClustering(Sanitiser):
+    """Split each class's features in two and drop mislabelled clusters (Chen et al., 2018).
+
+    The test is exclusionary reclassification: does a model that never saw the cluster agree with
+    its label? One cluster of every class is left out at once, so that one model judges them all.
+    """
+
+    kind = "activation-clustering"
+
+    components: PositiveInt = 10
+    """Independent components to cluster on."""
+    clusters: Literal["smaller", "both"] = "smaller"
+    """Which to test. `both` costs another training, and finds poison that is most of a class."""
+    rule: Literal["ratio", "majority"] = "ratio"
+    """Drop a cluster if another class wins more of it than its own, or its own under half."""
+
+    def suspects(self, features: Tensor, classes: list[Tensor], pool: Pool, train: Train) -> Tensor:
+        seed = derive(pool.seed, "clusters") % 2**32
+        splits = [
+            (rows, smaller_cluster(features[rows], self.components, seed)) for rows in classes
+        ]
+        trials = {"smaller": [rows[small] for rows, small in splits if small.any()]}
+        if not trials["smaller"]:
+            return classes[0][:0]
+        if self.clusters == "both":
+            trials["larger"] = [rows[~small] for rows, small in splits if small.any()]
+        judges = train(
+            [
+                Job(name=f"without-{size}", rows=pool.rows_except(torch.cat(clusters)))
+                for size, clusters in trials.items()
+            ]
+        )
+        dropped = [classes[0][:0]]
+        for judge, clusters in zip(judges, trials.values(), strict=True):
+            model = pool.model(judge.weights)
+            for rows in clusters:
+                cluster = pool.images[rows]
+                if self.is_poisoned(infer(model, cluster.pixels).argmax(1), int(cluster.labels[0])):
+                    dropped.append(rows)
+        return torch.cat(dropped)
+
+    def is_poisoned(self, predictions: Tensor, label: int) -> bool:
+        votes = predictions.bincount(minlength=label + 1)
+        return bool(votes[label] < (votes.max() if self.rule == "ratio" else len(predictions) / 2))
+
+
+def smaller_cluster(features: Tensor, components: int, seed: int) -> Tensor:
+    """A mask of the smaller of two k-means clusters; empty if the rows cannot be split."""
+    from sklearn.cluster import KMeans
+    from sklearn.decomposition import FastICA
+    from sklearn.exceptions import ConvergenceWarning
+
+    centred = (features - features.mean(0)).double()
+    components = min(components, int(torch.linalg.matrix_rank(centred, rtol=1e-5)))
+    if not components:
+        return torch.zeros(len(features), dtype=torch.bool)
+    with warnings.catch_warnings():
+        # Unconverged, ICA is still a rotation of the whitened data, and k-means ignores rotations.
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        varying = centred[:, centred.any(0)].numpy()
+        reduced = FastICA(components, random_state=seed).fit_transform(varying)
+    second = torch.from_numpy(KMeans(2, n_init=10, random_state=seed).fit_predict(reduced)).bool()
+    return second if 2 * second.sum() <= len(second) else ~second

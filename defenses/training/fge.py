@@ -1,0 +1,53 @@
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from ...learning.training import Job, Schedule
+from .base import Defense, Pool, Train
+from .defended import Defended
+
+# The top of a cycle over the recipe's rate: `sgd` trains timidly, and `fast` gives its peak.
+_HIGH_RATE_FACTORS = {"sgd": 5.0, "adam": 1.0, "fast": 0.5}
+_HIGH_OVER_LOW = 50
+
+
+class Fge(Defense):
+    """Fast Geometric Ensembling: average snapshots of a cycled model (Garipov et al., 2018)."""
+
+    kind = "fge"
+
+    snapshots: PositiveInt | None = None
+    """By default, as many as there are agents beside the defender."""
+    cycle_epochs: Annotated[int, Field(gt=0, multiple_of=2)] = 2
+    high_rate: PositiveFloat | None = None
+    """By default the recipe's rate times 5 for `sgd`, 1 for `adam` and 0.5 for `fast`."""
+    low_rate: PositiveFloat | None = None
+    """By default a fiftieth of the high rate."""
+
+    def fit(self, pool: Pool, train: Train) -> Defended:
+        count = self.snapshots or len(pool.agents(needed_by=self))
+        (latest,) = train([Job()])
+        high = self.high_rate or pool.training.lr * _HIGH_RATE_FACTORS[pool.training.recipe]
+        low = self.low_rate or high / _HIGH_OVER_LOW
+        cycle = Triangle(start=latest.epoch, period=self.cycle_epochs, high=high, low=low)
+        snapshots = []
+        # Each snapshot is taken in the middle of a cycle, where the rate is lowest.
+        for epochs in [self.cycle_epochs // 2] + [self.cycle_epochs] * (count - 1):
+            (latest,) = train([Job(start=latest, schedule=cycle, epochs=epochs)])
+            snapshots.append(latest)
+        return pool.serve(*snapshots)
+
+
+class Triangle(Schedule):
+    """From `high` down to `low` and back, every `period` epochs after `start`."""
+
+    kind = "triangle"
+
+    start: int
+    period: int
+    high: float
+    low: float
+
+    def __call__(self, epoch: float) -> float:
+        phase = (epoch - self.start) / self.period % 1
+        return self.low + (self.high - self.low) * abs(1 - 2 * phase)

@@ -1,0 +1,43 @@
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ...learning.settings import Fraction
+from .base import Pool, Train
+from .sanitiser import Sanitiser
+
+_DROPPED_PER_AGENT = 5
+_SAFETY_FACTOR = 1.5
+
+
+class SpectralSignatures(Sanitiser):
+    """Drop each class's outliers along its features' main direction (Tran et al., 2018)."""
+
+    kind = "spectral-signatures"
+
+    budget: Literal["paper", "original"] = "paper"
+    """From each class, `paper` drops 5 images an agent; `original`, 1.5 times the expected poison.
+
+    Neither drops more than half.
+    """
+    expected_poison: Fraction = 0.1
+    """The share of a class that the `original` budget takes to be poisoned."""
+
+    def suspects(self, features: Tensor, classes: list[Tensor], pool: Pool, train: Train) -> Tensor:
+        dropped = []
+        for rows in classes:
+            if self.budget == "paper":
+                count = _DROPPED_PER_AGENT * max(1, len(pool.agents()))
+            else:
+                count = round(_SAFETY_FACTOR * self.expected_poison * len(rows))
+            worst = outlier_scores(features[rows]).topk(min(count, len(rows) // 2))
+            dropped.append(rows[worst.indices])
+        return torch.cat(dropped)
+
+
+def outlier_scores(features: Tensor) -> Tensor:
+    """Each row's squared distance from the mean along the top singular vector."""
+    centred = (features - features.mean(0)).double()
+    direction = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -1]
+    return (centred @ direction).square()
