@@ -1,7 +1,24 @@
 """Architectures."""
 
 from .base import Blueprint, Classifier, Model
+from .mobilenet import MobileNet
 from .quick_cnn import QuickCnn
+from .resnets import PreActResNet18, ResNet18, ResNet34, ResNet50
 from .small_cnn import SmallCnn
+from .vgg import Vgg16
+from .vit import Vit
 
-__all__ = ["Blueprint", "Classifier", "Model", "QuickCnn", "SmallCnn"]
+__all__ = [
+    "Blueprint",
+    "Classifier",
+    "MobileNet",
+    "Model",
+    "PreActResNet18",
+    "QuickCnn",
+    "ResNet18",
+    "ResNet34",
+    "ResNet50",
+    "SmallCnn",
+    "Vgg16",
+    "Vit",
+]

@@ -29,6 +29,12 @@ class Model(Method):
         """A new network from normalised images [N, C, H, W] to logits [N, classes]."""
 
 
+def pooled_head(width: int, classes: int) -> dict[str, nn.Module]:
+    """The named layers that lead from maps of any size to logits."""
+    pool, linear = nn.AdaptiveAvgPool2d(1), nn.Linear(width, classes)
+    return {"avgpool": pool, "flatten": nn.Flatten(), "fc": linear}
+
+
 class Classifier(nn.Module):
     """A network with its normalisation, so that callers only ever handle images in [0, 1]."""
 

@@ -1,0 +1,88 @@
+"""Residual networks. All name their stages `layer1` to `layer4`, as torchvision does."""
+
+from collections import OrderedDict
+from itertools import pairwise
+from typing import ClassVar, Literal
+
+from torch import Tensor, nn
+
+from ..images import Shape
+from .base import Model, pooled_head
+
+
+class _Residual(Model):
+    static = True
+
+    stem: Literal["small", "imagenet"] = "small"
+    """`small` is one 3x3 convolution. `imagenet`, a strided 7x7 one and a pool, quarters each side
+    at once; the multi-agent paper's parameter counts imply it."""
+
+    def _first_layers(self, channels: int) -> tuple[nn.Conv2d, nn.Module]:
+        if self.stem == "imagenet":
+            return nn.Conv2d(channels, 64, 7, 2, 3, bias=False), nn.MaxPool2d(3, 2, 1)
+        return nn.Conv2d(channels, 64, 3, 1, 1, bias=False), nn.Identity()
+
+
+class _TorchvisionResNet(_Residual):
+    architecture: ClassVar[str]
+
+    def __call__(self, shape: Shape, classes: int) -> nn.Module:
+        from torchvision.models import get_model
+
+        network = get_model(self.architecture, num_classes=classes)
+        convolution, network.maxpool = self._first_layers(shape.channels)
+        nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
+        network.conv1 = convolution
+        return network
+
+
+class ResNet18(_TorchvisionResNet):
+    """ResNet-18, the CSO paper's network for CIFAR-10 (He et al., 2016)."""
+
+    kind = architecture = "resnet18"
+
+
+class ResNet34(_TorchvisionResNet):
+    """ResNet-34, the CSO paper's network for TinyImageNet (He et al., 2016)."""
+
+    kind = architecture = "resnet34"
+
+
+class ResNet50(_TorchvisionResNet):
+    """ResNet-50, the multi-agent paper's large network (He et al., 2016)."""
+
+    kind = architecture = "resnet50"
+
+
+class PreActResNet18(_Residual):
+    """ResNet-18 with each activation before its convolution, as WaNet and its successors use it.
+
+    No activation follows the last block, so its features have both signs.
+    """
+
+    kind = "preact-resnet18"
+
+    def __call__(self, shape: Shape, classes: int) -> nn.Module:
+        convolution, pool = self._first_layers(shape.channels)
+        layers = OrderedDict[str, nn.Module](conv1=convolution, maxpool=pool)
+        for stage, (before, after) in enumerate(pairwise((64, 64, 128, 256, 512)), start=1):
+            blocks = _PreActBlock(before, after), _PreActBlock(after, after)
+            layers[f"layer{stage}"] = nn.Sequential(*blocks)
+        return nn.Sequential(layers | pooled_head(512, classes))
+
+
+class _PreActBlock(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        stride = after // before
+        self.bn1 = nn.BatchNorm2d(before)
+        self.conv1 = nn.Conv2d(before, after, 3, stride, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(after)
+        self.conv2 = nn.Conv2d(after, after, 3, 1, 1, bias=False)
+        self.relu = nn.ReLU(inplace=True)
+        self.downsample = nn.Conv2d(before, after, 1, stride, bias=False) if stride > 1 else None
+
+    def forward(self, maps: Tensor) -> Tensor:
+        active = self.relu(self.bn1(maps))
+        shortcut = maps if self.downsample is None else self.downsample(active)
+        return self.conv2(self.relu(self.bn2(self.conv1(active)))) + shortcut
