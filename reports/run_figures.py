@@ -86,7 +86,7 @@ def class_scores(
         canvas.legend(loc="outside upper right", ncols=3)
 
 
-@figure(height=2.4)
+@figure(height=2.7)
 def simplex(canvas: "Figure", survey: Sequence[SurveyPoint]) -> None:
     """Each measure across the line or triangle between the first endpoints."""
     corners = list(survey[0].shares)
