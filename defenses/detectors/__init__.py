@@ -1,6 +1,7 @@
 """Detectors, which look for a backdoor in a finished model."""
 
 from .auditing import Audited
+from .auto import Auto
 from .base import Case, Detector, Evidence, Finding
 from .bti_dbf import BtiDbf, BtiDbf2
 from .mmbd import Mlbd, MlbdCso, Mmbd, MmbdCso
@@ -10,6 +11,7 @@ from .unicorn import Unicorn
 
 __all__ = [
     "Audited",
+    "Auto",
     "BtiDbf",
     "BtiDbf2",
     "Case",
