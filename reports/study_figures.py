@@ -1,7 +1,6 @@
 """The figures of a study's page."""
 
 from collections.abc import Sequence
-from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,10 +14,13 @@ from .figures import COLOURS, figure
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 _WIDE_RANGE = 20
 _MOST_TICKS = 12
 _INKS = (*COLOURS, "#1c2024")  # seven inks and six markers tell 42 series apart
+_MARKERS = "osD^vP"
+_TWIN: dict[str, Any] = {"mfc": "none", "ms": 4.5, "lw": 1, "alpha": 0.6}
 
 
 @figure(height=3.2)
@@ -29,56 +31,56 @@ def means(canvas: "Figure", runs: Sequence[Record], layout: Layout, value: str) 
     places = [along] if along else layout.rows or layout.columns
     others = [name for name in names if name not in places]
     series, categories = grouped(runs, others), list(grouped(runs, places))
-    measure, handles = MEASURES[value], {}
-    scale = 100 if measure.unit == "%" else 1
-
-    for index, (group, ink, marker) in enumerate(
-        zip(series.values(), cycle(_INKS), cycle("osD^vP"))
-    ):
+    legend = {}
+    for index, (labels, group) in enumerate(series.items()):
         cells = grouped(group, places)
         if along:
-            cells = dict(sorted(cells.items()))
-            at = np.array([labels[0] for labels in cells], float)
+            placed = {float(place[0]): cells[place] for place in sorted(cells)}
         else:
             offset = 0.8 * ((index + 0.5) / len(series) - 0.5)
-            at = np.array([categories.index(labels) + offset for labels in cells])
-        mean, margin = scale * _estimates(list(cells.values()), value)
-        twin, _ = scale * _estimates(list(cells.values()), measure.twin)
-        order = slice(None, None, 1 if along else -1)
-        style: dict[str, Any] = {
-            "color": ink,
-            "marker": marker,
-            "ls": "-" if along else "",
-            "ms": 4.5,
-        }
-        bars = {"yerr" if along else "xerr": margin, "elinewidth": 0.8, "capsize": 2}
-        line, *_ = axes.errorbar(*(at, mean)[order], **style, **bars)
-        line.set_clip_on(False)
-        if others:
-            handles[joined([group[0].labels[name] for name in others])] = line
-        style |= {"ls": ":" if along else "", "mfc": "none", "lw": 1, "alpha": 0.6}
-        axes.plot(*(at, twin)[order], clip_on=False, **style)
-        for place, amount, cell in zip(at, mean, cells.values(), strict=True):
-            if np.isfinite(amount) and (signs := marks(cell)):
-                axes.annotate(signs, (place, amount)[order], (4, 4), textcoords="offset points")
+            placed = {categories.index(place) + offset: cell for place, cell in cells.items()}
+        look = {"color": _INKS[index % len(_INKS)], "marker": _MARKERS[index % len(_MARKERS)]}
+        line = _draw_series(axes, placed, value, look, curve=bool(along))
+        legend |= {joined(labels): line} if others else {}
+    if estimate(runs, MEASURES[value].twin):
+        (legend["Twin"],) = axes.plot([], [], "ko:" if along else "ko", **_TWIN)
 
-    if estimate(runs, measure.twin):
-        handles["Twin"] = axes.plot([], [], **style | {"color": "black", "marker": "o"})[0]  # pyright: ignore
-    limits = (0, 100) if measure.unit == "%" else (0, None)
+    limits = (0, 100) if MEASURES[value].unit == "%" else (0, None)
     if along:
-        _number_line(axes, sorted(float(labels[0]) for labels in categories))
-        axes.set(xlabel=along, ylim=limits, title=heading(value))
+        _number_line(axes, sorted(float(place[0]) for place in categories))
+        axes.set(xlabel=along, ylim=limits)
     else:
         canvas.set_figheight(0.9 + len(categories) * max(0.28, 0.13 * len(series)))
         axes.set_yticks(range(len(categories)), [_brief(joined(each)) for each in categories])
-        axes.set(xlim=limits, ylim=(len(categories) - 0.5, -0.5), title=heading(value))
+        axes.set(xlim=limits, ylim=(len(categories) - 0.5, -0.5))
+    axes.set_title(heading(value), pad=9)
     axes.grid(axis="y" if along else "x", color="#e8ebee")
-    if handles:
-        canvas.set_figheight(max(canvas.get_figheight(), 0.5 + 0.19 * len(handles)))
+    if legend:
+        canvas.set_figheight(max(canvas.get_figheight(), 0.5 + 0.19 * len(legend)))
         title = _brief(", ".join(others))
-        canvas.legend(
-            handles.values(), map(_brief, handles), loc="outside right upper", title=title
-        )
+        canvas.legend(legend.values(), map(_brief, legend), loc="outside right upper", title=title)
+
+
+def _draw_series(
+    axes: "Axes", cells: dict[float, list[Record]], value: str, look: dict[str, Any], *, curve: bool
+) -> "Line2D":
+    """Means with their intervals, and the twin's. Dots lie on their side, for long labels."""
+
+    def point(place: Any, amount: Any) -> tuple[Any, Any]:
+        return (place, amount) if curve else (amount, place)
+
+    scale = 100 if MEASURES[value].unit == "%" else 1
+    places, groups = list(cells), list(cells.values())
+    mean, margin = scale * _estimates(groups, value)
+    twin, _ = scale * _estimates(groups, MEASURES[value].twin)
+    bars = {"yerr" if curve else "xerr": margin, "elinewidth": 0.8, "capsize": 2, "ms": 4.5}
+    line, *_ = axes.errorbar(*point(places, mean), ls="-" if curve else "", **look, **bars)
+    line.set_clip_on(False)
+    axes.plot(*point(places, twin), ls=":" if curve else "", clip_on=False, **look, **_TWIN)
+    for place, amount, group in zip(places, mean, groups, strict=True):
+        if np.isfinite(amount) and (signs := marks(group)):
+            axes.annotate(signs, point(place, amount), (4, 4), textcoords="offset points")
+    return line
 
 
 def _is_numeric(runs: Sequence[Record], name: str) -> bool:

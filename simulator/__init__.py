@@ -3,7 +3,7 @@
 from .audit_results import AuditResult, load_audit
 from .audits import audit
 from .metrics import Outcome
-from .protocols import Pooled
+from .protocols import Outsourced, Pooled
 from .repairs import RepairResult, repair
 from .results import Result, load_result
 from .runs import run
@@ -15,6 +15,7 @@ __all__ = [
     "AuditResult",
     "Case",
     "Outcome",
+    "Outsourced",
     "Pooled",
     "RepairResult",
     "Result",

@@ -98,6 +98,12 @@ def test_changes_come_last_and_can_narrow_the_grid(tmp_path):
         load(tmp_path, ZOO, {"grid.case": ["pach"]})
 
 
+def test_a_case_with_no_attackers_stays_clean(toy):
+    cases = [{"label": "clean", "set": {"attackers": []}}, {"label": "attacked"}]
+    study = Study(base=toy, grid={"case": cases}).vary({"attackers.0.count": 2})
+    assert [[a.count for a in s.attackers] for _, s in study.points()] == [[], [2]]
+
+
 def test_python_values_stand_for_tables(toy):
     grid = {
         "attackers.0.count": range(1, 3),
@@ -124,7 +130,6 @@ def test_an_axis_that_the_table_does_not_name_becomes_rows():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("seed = 1\n[data]\nsource = 'mnist-5k'", "is a scenario"),
         ("seeds = [1, 1]", "seeds: 1 is there twice"),
         ("seeds = 3", "seeds: should be a list"),
         ("base = 'nowhere.toml'", "no such file"),
@@ -146,4 +151,10 @@ def test_an_axis_that_the_table_does_not_name_becomes_rows():
 )
 def test_a_wrong_study_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
-        load(tmp_path, text).points()
+        load(tmp_path, text if text.startswith("base") else f"base = 'demo'\n{text}").points()
+
+
+@pytest.mark.parametrize("text", ["", "seed = 1\n[data]\nsource = 'mnist-5k'"])
+def test_an_empty_file_or_a_scenario_is_no_study(tmp_path, text):
+    with pytest.raises(InputError, match="has no base"):
+        load(tmp_path, text)

@@ -87,11 +87,17 @@ def test_a_row_holds_what_the_run_alone_gives(toy, in_process):
     assert (row.control_accuracy, row.verdict) == (alone.control_accuracy, alone.audit[0].verdict)
     assert done.attackers.asr.tolist() == rates
     assert load_result(done.folder / row.folder).model_sha256 == alone.model_sha256
-    assert set(done.detection.detector) == {"mmbd (published)"}
+    assert set(done.detection.detector) == {"mmbd (published rule)"}
     assert {file.name for file in done.folder.glob("[!.]*.*")} == {
         *("study.json", "tables.md", "tables.tex"),
         *("runs.csv", "attackers.csv", "summary.csv", "detection.csv"),
     }
+
+
+def test_a_clean_run_has_no_attack_rates(base, in_process):
+    row = study(Study(base=base, set={"attackers": []})).frame.iloc[0]
+    assert (row.status, row.cause) == ("done", "")
+    assert np.isnan(row.asr)
 
 
 def test_shards_add_up_and_nothing_is_run_twice(base, in_process):
@@ -216,5 +222,5 @@ def test_a_stopped_study_leaves_no_worker_and_resumes(base, in_process, name):
     # Workers share the pipe, so it closes only once they are all gone.
     assert b"Traceback" not in process.communicate(timeout=60)[1]
     assert news(file) == ["[2/2] defense=hang, seed=1: done"]
-    stored = map(load_result, Path("runs/faults/runs").glob("*/"))
-    assert len({each.model_sha256 for each in stored}) == 1
+    uninterrupted, resumed = map(load_result, Path("runs/faults/runs").glob("[!.]*/"))
+    assert resumed.model_sha256 == uninterrupted.model_sha256

@@ -89,8 +89,8 @@ class Study(Settings):
     def load(cls, source: str | Path, changes: Mapping[str, Any] | None = None) -> Self:
         """Read a TOML file or a built-in study, and `vary` it."""
         document = read_document(source, "study")
-        if document.keys() & Scenario.model_fields.keys() and "grid" not in document:
-            raise InputError(f"'{source}' is a scenario; a study names one as its base")
+        if "base" not in document:
+            raise InputError(f"'{source}' is not a study: it has no base = \"SCENARIO\"")
         return cls.parse({"name": Path(source).stem} | document).vary(changes or {})
 
     def vary(self, changes: Mapping[str, Any]) -> Self:
@@ -157,8 +157,15 @@ class Study(Settings):
         return points
 
     def _scenarios(self, document: dict[str, Any], chosen: Sequence[Case]) -> Iterator[Scenario]:
+        emptied: tuple[str, ...] = ()
         for changes in (*(case.set for case in chosen), self.override):
-            document = with_changes(document, changes)
+            # A case with no attackers must not gain one from a later `attackers.0.count`.
+            kept = {path: value for path, value in changes.items() if not path.startswith(emptied)}
+            document = with_changes(document, kept)
+            emptied = (
+                *(prefix for prefix in emptied if prefix[:-1] not in kept),
+                *(f"{path}." for path, value in kept.items() if value == []),
+            )
         scenario = Scenario.parse(document)
         # Threads change rounding, so their number must not follow that of the workers.
         training = scenario.training.replace(threads=scenario.training.threads or 1)

@@ -115,6 +115,6 @@ def _namer(runs: Sequence[Record]) -> Callable[[Check], str]:
             for key, value in check.detector.items()
             if key == "kind" or any(other.get(key) != value for other in others)
         }
-        return describe(telling) + " (published)" * check.baseline
+        return describe(telling) + " (published rule)" * check.baseline
 
     return name_of

@@ -73,5 +73,5 @@ def to_csv(frame: "DataFrame") -> bytes:
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) else cell
 
-    safe = frame.rename(columns=inert).replace(r"^(\s*[-=+@])", r"'\1", regex=True)
+    safe = frame.rename(columns=inert).map(inert)
     return safe.to_csv(index=False, lineterminator="\n").encode("utf-8-sig")

@@ -64,7 +64,7 @@ class Plan:
         outline = StudyResult(
             name=study.name, axes=tuple(study.grid), table=study.layout(), runs=tuple(records)
         )
-        pending = {slot: point for slot, point in own.items() if not slot.is_finished()}
+        pending = {slot: point for slot, point in own.items() if not slot.result()}
         threads = max(point.scenario.training.threads or 1 for point in points)
         devices = seats(chosen, workers, threads, spread=":" not in str(device))
         return cls(outline.replace(folder=folder), own, pending, chosen, devices)

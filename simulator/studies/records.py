@@ -50,7 +50,11 @@ COLUMNS = {*MEASURES, *_ABOUT_A_RUN, "runs", "left_out", "missing"}
 
 
 def run_name(labels: Labels, seed: int) -> str:
-    return describe(labels | {"seed": seed})
+    return describe({name: label for name, label in labels.items() if label != ""} | {"seed": seed})
+
+
+def status_of(result: Result) -> str:
+    return "diverged" if result.diverged else "collapsed" if result.collapsed else "done"
 
 
 class Check(Settings):
@@ -100,7 +104,7 @@ class Record(Settings):
     def filled(self, result: Result) -> Self:
         verdict, suspects = overall(result.audit) if result.audit else (None, ())
         return self.unfinished().replace(
-            status="diverged" if result.diverged else "collapsed" if result.collapsed else "done",
+            status=status_of(result),
             measures=_measures(result),
             attackers=[
                 each.model_dump(mode="json", exclude={"example"}) for each in result.attackers

@@ -10,7 +10,6 @@ from pydantic import Field
 from ...learning.errors import InputError
 from ...learning.files import existing, write_atomically
 from ...learning.settings import Settings
-from ..results import load_result
 from .definition import Layout
 from .detection import Tally, detection_sheet, tallies
 from .intervals import estimate, grouped
@@ -32,8 +31,8 @@ class StudyResult(Settings):
     axes: tuple[str, ...]
     table: Layout
     runs: tuple[Record, ...] = Field(min_length=1, repr=False)
-    folder: Path = Field(Path(), exclude=True)
-    own: frozenset[str] | None = Field(None, exclude=True, repr=False)
+    folder: Path = Field(default=Path(), exclude=True)
+    own: frozenset[str] | None = Field(default=None, exclude=True, repr=False)
     """The keys of the runs that this process answered for, if it ran a study or a shard."""
 
     @property
@@ -135,8 +134,8 @@ class StudyResult(Settings):
 
     def _refreshed(self, run: Record) -> Record:
         slot = Slot(self.folder, run.key)
-        if slot.is_finished():
-            return run.filled(load_result(slot.folder))
+        if result := slot.result():
+            return run.filled(result)
         if not slot.folder.parent.exists():  # `study.json` was copied without the runs
             return run
         return run.unfinished(slot.cause())

@@ -8,6 +8,7 @@ from pathlib import Path
 from ...learning.progress import progress
 from .definition import Study
 from .plans import Plan
+from .records import status_of
 from .results import StudyResult
 from .tasks import Task, carry_out
 from .workers import cause_of, in_processes
@@ -42,8 +43,9 @@ def study(
             if outcome is False:
                 tasks.append(task._replace(patient=True))
                 continue
-            news = "done"
-            if isinstance(outcome, BaseException):
+            if result := task.slot.result():
+                news = status_of(result)
+            else:
                 task.slot.fail(cause := cause_of(outcome))
                 news = f"failed: {cause}"
             ended += 1

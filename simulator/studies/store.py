@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ...learning.files import write_atomically
+from ..results import Result, load_result
 
 _RECEIPT = "receipt.json"
 
@@ -34,14 +35,15 @@ class Slot:
         """The system releases it when its holder dies, so a kill leaves no stale lock."""
         return FileLock(self.study_folder / ".locks" / self.key)
 
-    def is_finished(self) -> bool:
-        """Whether the folder holds this very run, with each file as it was written."""
+    def result(self) -> Result | None:
+        """None unless the folder holds this very run, with each file as it was written."""
         try:
             receipt = json.loads((self.folder / _RECEIPT).read_bytes())
             marks = {name: _mark(self.folder / name) for name in receipt["files"]}
+            intact = receipt == {"key": self.key, "files": marks}
+            return load_result(self.folder) if intact else None
         except (OSError, ValueError, KeyError, TypeError):
-            return False
-        return receipt == {"key": self.key, "files": marks}
+            return None
 
     def fill(self, write: Callable[[Path], object]) -> None:
         """Have `write` make a new folder, and put it in place. The caller holds the lock."""
@@ -50,6 +52,7 @@ class Slot:
             shutil.rmtree(abandoned, ignore_errors=True)
         draft = self.folder.with_name(f".{self.key}.new")
         write(draft)
+        load_result(draft)  # or it would pass for done now, and for missing ever after
         marks = {file.name: _mark(file) for file in draft.iterdir()}
         write_atomically(draft / _RECEIPT, json.dumps({"key": self.key, "files": marks}, indent=2))
         if self.folder.exists():

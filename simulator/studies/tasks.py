@@ -48,7 +48,7 @@ def carry_out(task: Task, device: str) -> bool:
     except Timeout:
         return False
     with held:
-        if slot.is_finished():
+        if slot.result():
             return True
         slot.log.parent.mkdir(parents=True, exist_ok=True)
         with (
@@ -58,9 +58,11 @@ def carry_out(task: Task, device: str) -> bool:
         ):
             try:
                 slot.fill(lambda folder: run(_received(task), out=folder, device=device, workers=1))
-            except BaseException:
+            except BaseException as error:
                 traceback.print_exc()
-                raise
+                # In words: the parent may have no way to rebuild a user's own exception.
+                name = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+                raise RuntimeError(f"{name}{error}") from None
         if not slot.log.stat().st_size:
             slot.log.unlink()
     return True

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, TypeVar
@@ -53,7 +53,12 @@ def in_processes(
                     pools[seat] = ProcessPoolExecutor(
                         1, initializer=_tie_to_parent, initargs=(lifeline,), env=_ONE_THREAD
                     )
-                running[pools[seat].submit(work, task, devices[seat])] = seat, task
+                try:
+                    running[pools[seat].submit(work, task, devices[seat])] = seat, task
+                except BrokenExecutor:  # it died between two tasks
+                    pools.pop(seat).shutdown(kill_workers=True)
+                    idle.appendleft(seat)
+                    tasks.appendleft(task)
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 seat, task = running.pop(future)
                 idle.appendleft(seat)
@@ -73,7 +78,7 @@ def cause_of(error: BaseException) -> str:
     from joblib.externals.loky.process_executor import TerminatedWorkerError
 
     if not isinstance(error, TerminatedWorkerError):
-        return " ".join(f"{type(error).__name__}: {error}".split())
+        return " ".join(str(error).split()) or type(error).__name__
     code = "".join(re.findall(r"exit codes of the workers are \{(.*?)\}", str(error)))
     hint = "; it may have run out of memory" if "SIGKILL" in code else ""
     return f"its worker died{f' with {code}' if code else ''}{hint}"
