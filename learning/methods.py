@@ -29,12 +29,10 @@ class Method(Settings):
     role: ClassVar[str]
     kind: ClassVar[str]
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, reference: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if not is_built_in(cls):
-            from_file = cls.__module__.startswith(_FILE_MODULE)
-            origin = sys.modules[cls.__module__].__file__ if from_file else cls.__module__
-            cls.kind = f"{origin}:{cls.__qualname__}"
+            cls.kind = reference or _reference_to(cls)
         if "kind" in vars(cls):
             _BY_KIND[cls.role, cls.kind] = cls
 
@@ -48,6 +46,17 @@ class Method(Settings):
         }
 
     @classmethod
+    def registered(cls, kind: str) -> type[Self] | None:
+        """The method that this process last gave that kind, if it is one of these."""
+        method = _BY_KIND.get((cls.role, kind))
+        return method if method and issubclass(method, cls) else None
+
+    @classmethod
+    def adapt(cls, foreign: Any, kind: str) -> type[Self]:
+        """A method that stands for something that is none. Only some roles can make one."""
+        raise InputError(f"{kind} is not a subclass of {cls.__name__}")
+
+    @classmethod
     def lookup(cls, kind: str) -> type[Self]:
         """The method of this role that `kind` names."""
         method = _BY_KIND.get((cls.role, kind))
@@ -55,7 +64,9 @@ class Method(Settings):
             method = load_reference(kind)
         if method is None:
             raise unknown(cls.role, kind, cls.built_in())
-        if not (isinstance(method, type) and issubclass(method, cls)):
+        if not _is_method_class(method):
+            return cls.adapt(method, _absolute(kind))
+        if not issubclass(method, cls):
             raise InputError(f"{kind} is not a subclass of {cls.__name__}")
         if inspect.isabstract(method):
             raise InputError(f"{kind} must define {', '.join(sorted(method.__abstractmethods__))}")
@@ -71,6 +82,10 @@ class Method(Settings):
     def _from_kind(cls, given: Any, validate: Callable[[Any], Self], info: Any) -> Self:
         if isinstance(given, str):
             given = {"kind": given}
+        elif _is_method_class(given):
+            given = {"kind": given.kind} if "kind" in vars(given) else {}
+        elif callable(given) and not isinstance(given, Method):
+            return cls.adapt(given, _unclaimed_kind(cls.role, given))()
         if isinstance(given, Mapping) and "kind" in given:
             settings = {key: value for key, value in given.items() if key != "kind"}
             return cls.lookup(str(given["kind"])).model_validate(settings, context=info.context)
@@ -86,6 +101,34 @@ class Method(Settings):
 def is_built_in(definition: Any) -> bool:
     """Whether a class or function is part of Backfire."""
     return definition.__module__.startswith("backfire.")
+
+
+def _is_method_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, Method)
+
+
+def _reference_to(definition: Any) -> str:
+    module, name = definition.__module__, definition.__qualname__
+    from_file = module.startswith(_FILE_MODULE) and "<" not in name
+    return f"{sys.modules[module].__file__ if from_file else module}:{name}"
+
+
+def _absolute(reference: str) -> str:
+    origin, _, name = reference.rpartition(":")
+    return f"{existing(origin).resolve()}:{name}" if origin.endswith(".py") else reference
+
+
+def _unclaimed_kind(role: str, foreign: Any) -> str:
+    """Two lambdas, or a notebook's old and new class, must not answer to one kind."""
+    has_name = inspect.isclass(foreign) or inspect.isfunction(foreign)
+    first = _reference_to(foreign) if has_name else f"__main__:<{type(foreign).__name__}>"
+    kind, number = first, 1
+    while ".py:" not in kind and (holder := _BY_KIND.get((role, kind))):
+        if getattr(holder, "factory", None) is foreign:
+            break
+        number += 1
+        kind = f"{first}#{number}"
+    return kind
 
 
 def load_reference(reference: str) -> Any:

@@ -1,10 +1,7 @@
 """What `--model` may name: a built-in kind, a torchvision or timm model, or a user's factory."""
 
 import importlib
-import inspect
-import re
-from collections.abc import Callable, Mapping
-from copy import deepcopy
+from collections.abc import Mapping
 from difflib import get_close_matches
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -17,11 +14,8 @@ from ..errors import InputError, unknown
 from ..images import Shape
 from ..methods import load_reference
 from ..models import Classifier, Model
+from ..models.factories import USUAL_CLASSES, Build, fitted
 from ..settings import Settings
-
-_CLASSES = re.compile(r"class(es)?(_?(num|count))?$|labels$|^(n|num)_?(cls|out)|^out(put)?s?(_|$)")
-_CHANNELS = re.compile(r"^((n|num|in|input|img|image)_?)*(chans|channels?|ch)$")
-_USUAL_CLASSES = 10
 
 
 class Preprocessing(Settings):
@@ -48,8 +42,7 @@ OUR_PREPROCESSING = Preprocessing().like(Classifier(nn.Identity()))
 
 class Architecture(NamedTuple):
     name: str
-    build: Callable[[Shape, int | None], nn.Module]
-    """A new network for images of this shape, with so many classes or its own default."""
+    build: Build
     preprocessing: Preprocessing = Preprocessing()
 
 
@@ -67,14 +60,10 @@ def architecture(name: str, settings: Mapping[str, Any] | None = None) -> Archit
         model = found.parse(settings or {})
         return Architecture(
             model.name,
-            lambda shape, count: model(shape, count or _USUAL_CLASSES),
+            lambda shape, count: model(shape, count or USUAL_CLASSES),
             OUR_PREPROCESSING,
         )
-    if isinstance(found, nn.Module):
-        return Architecture(name, lambda *_: deepcopy(found))
-    if not callable(found):
-        raise InputError(f"{name} should be a class or a function that makes the model")
-    return Architecture(name, _fitted(found, name))
+    return Architecture(name, fitted(found, name, (settings or {}).get("arguments")))
 
 
 def from_timm(name: str, config: Mapping[str, Any], arguments: Mapping[str, Any]) -> Architecture:
@@ -82,12 +71,12 @@ def from_timm(name: str, config: Mapping[str, Any], arguments: Mapping[str, Any]
     timm = _timm_with(name)
 
     def build(shape: Shape, classes: int | None) -> nn.Module:
-        fitted = {"in_chans": shape.channels} | ({"num_classes": classes} if classes else {})
+        sizes = {"in_chans": shape.channels} | ({"num_classes": classes} if classes else {})
         if config.get("fixed_input_size"):
-            fitted |= {"img_size": shape[1:]}
+            sizes |= {"img_size": shape[1:]}
         # A folder's settings must not make timm download or open anything.
         inert = {"pretrained": False, "checkpoint_path": None}
-        return timm.create_model(name, **{**arguments, **fitted, **inert})
+        return timm.create_model(name, **{**arguments, **sizes, **inert})
 
     _, height, width = config.get("input_size", (3, 224, 224))
     side = int(height / min(config.get("crop_pct") or 0.875, 1))
@@ -147,29 +136,3 @@ def _from_torchvision(name: str) -> Architecture:
 def _near(name: str, names: list[str]) -> list[str]:
     """A library has too many names to list."""
     return get_close_matches(name, names, n=3, cutoff=0.4)
-
-
-def _fitted(factory: Callable[..., Any], name: str) -> Callable[[Shape, int | None], nn.Module]:
-    """Call a factory with the classes and channels that it asks for, by whatever names."""
-    parameters = inspect.signature(factory).parameters.values()
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    channels = next((p for p in named if _CHANNELS.search(p.name.lower())), None)
-    required = [p for p in named if p.default is p.empty and p is not channels]
-    likely = sorted(named, key=lambda p: "class" not in p.name.lower())
-    fallback = required[0] if len(required) == 1 else None
-    count = next((p for p in likely if _CLASSES.search(p.name.lower())), fallback)
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    if others := [p.name for p in required if p is not count]:
-        raise InputError(f"{name} needs {', '.join(others)}; name a function that supplies them")
-
-    def build(shape: Shape, classes: int | None) -> nn.Module:
-        arguments = {}
-        if count and (classes or count.default is count.empty):
-            arguments[count.name] = classes or _USUAL_CLASSES
-        elif classes and takes_any:
-            arguments["num_classes"] = classes
-        if channels and (channels.default is channels.empty or channels.default in (1, 3)):
-            arguments[channels.name] = shape.channels
-        return factory(**arguments)
-
-    return build

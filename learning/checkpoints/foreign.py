@@ -31,7 +31,7 @@ class Foreign(Classifier):
             if len(values) not in (1, channels):
                 raise InputError(f"{name} has {len(values)} values but the model takes {channels}")
         self.to(device_of(network)).eval()
-        self._contiguous = self._squashed = False
+        self._squashed = False
         example = example.to(self.mean.device)
         try:
             self._learn(example)
@@ -62,7 +62,7 @@ class Foreign(Classifier):
         try:
             self._answer(example.clone(memory_format=torch.channels_last))
         except RuntimeError:  # `view` refuses channels-last maps
-            self._contiguous = True
+            self.contiguous = True
         with _LastSquash() as squash:
             answer = self._answer(example)
         if answer.shape[0] != len(example) or sum(size > 1 for size in answer.shape[1:]) > 1:
@@ -74,8 +74,6 @@ class Foreign(Classifier):
         self.classes = self(example).shape[1]
 
     def _answer(self, images: Tensor) -> Tensor:
-        if self._contiguous:  # `contiguous` would leave grey images their channels-last strides
-            images = images.clone(memory_format=torch.contiguous_format)
         return _scores(super().forward(images))
 
 

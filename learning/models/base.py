@@ -2,13 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from copy import deepcopy
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..images import Shape
-from ..methods import Method
+from ..methods import Method, is_built_in
 from ..seeds import CPU, global_generator
 from ..settings import Settings
 from .ceilings import load_weights
@@ -28,6 +30,12 @@ class Model(Method):
     def __call__(self, shape: Shape, classes: int) -> nn.Module:
         """A new network from normalised images [N, C, H, W] to logits [N, classes]."""
 
+    @classmethod
+    def adapt(cls, foreign: Any, kind: str) -> type["Model"]:
+        from .factories import plain_model
+
+        return plain_model(foreign, kind)
+
 
 def pooled_head(width: int, classes: int) -> dict[str, nn.Module]:
     """The named layers that lead from maps of any size to logits."""
@@ -40,6 +48,8 @@ class Classifier(nn.Module):
 
     mean: Tensor
     std: Tensor
+    contiguous = False
+    """Whether the network fails on channels-last maps, as one that calls `view` on them does."""
 
     def __init__(
         self, network: nn.Module, mean: Sequence[float] = (0.5,), std: Sequence[float] = (0.25,)
@@ -50,6 +60,8 @@ class Classifier(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.contiguous:  # `contiguous()` would leave grey images their channels-last strides
+            images = images.clone(memory_format=torch.contiguous_format)
         return self.network((images - self.mean).div_(self.std))
 
     def weights(self) -> dict[str, Tensor]:
@@ -73,8 +85,41 @@ class Blueprint(Settings):
     ) -> Classifier:
         """A classifier in evaluation mode, with the given weights or fresh ones from `seed`."""
         with global_generator(seed, "weights"):
-            network = self.model(self.shape, self.classes)
+            ours = is_built_in(type(self.model))
+            classifier = Classifier(self.model(self.shape, self.classes)) if ours else self._tried()
         if weights is not None:
-            load_weights(network, weights)
-        classifier = Classifier(network).to(device).eval()
-        return classifier.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
+            load_weights(classifier.network, weights)
+        classifier.to(device).eval()
+        return classifier if classifier.contiguous else _channels_last(classifier)
+
+    @torch.no_grad()
+    def _tried(self) -> Classifier:
+        """A user's network, once it has shown that it fits the data."""
+        name, blank = self.model.name, torch.zeros(2, *self.shape)
+        try:
+            network = self.model(self.shape, self.classes)
+            if not isinstance(network, nn.Module):
+                raise TypeError(f"it should give an nn.Module, not {type(network).__name__}")
+            classifier = Classifier(network.cpu()).eval()
+            logits = classifier(blank)
+        except InputError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            sides = "x".join(map(str, self.shape))
+            raise InputError(f"the model {name} fails on images of {sides}: {cause}") from error
+        form = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        if form != [2, self.classes]:
+            raise InputError(
+                f"the model {name} should give logits of [2, {self.classes}] for 2 images, "
+                f"not {form}"
+            )
+        try:
+            _channels_last(deepcopy(classifier))(blank.clone(memory_format=torch.channels_last))
+        except RuntimeError:
+            classifier.contiguous = True
+        return classifier
+
+
+def _channels_last(classifier: Classifier) -> Classifier:
+    return classifier.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]

@@ -1,0 +1,12 @@
+"""What the simulator relies on in a method, as checks that anyone can run on their own.
+
+Each takes a method, its class or its kind, runs it on small made-up images, and raises
+`ContractError` with what to fix. None says whether the method is any good.
+"""
+
+from .defenses import check_defense, check_detector
+from .models import check_model
+from .trials import ContractError
+from .triggers import check_trigger
+
+__all__ = ["ContractError", "check_defense", "check_detector", "check_model", "check_trigger"]
