@@ -1,11 +1,13 @@
 """The `[data]` table: which images, and how many."""
 
+from collections.abc import Mapping
 from functools import lru_cache
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import PositiveInt, field_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
 from ..errors import InputError, unknown
 from ..files import existing
@@ -14,15 +16,19 @@ from ..seeds import generator
 from ..settings import Settings
 from .arrays import read_npz
 from .dataset import Dataset, Quota
+from .downloads import data_folder
 from .folders import read_folder
 from .framing import Framing
 from .idx import idx_files, read_idx
-from .named import NAMED, data_folder
+from .named import NAMED
+from .samples import stored
 
 
 class Data(Settings):
     source: str = "mnist-5k"
-    """A dataset's name, or the path of an `.npz` file, an image folder or an IDX folder."""
+    """A dataset's name, or the path of an `.npz` file, an image folder or an IDX folder.
+
+    From Python, also a torch `Dataset` or a (train, test) pair of them."""
     size: PositiveInt | None = None
     """Resize images to this side. By default those in a folder take their commonest size."""
     train_images: PositiveInt | None = None
@@ -31,6 +37,14 @@ class Data(Settings):
     """Use only this many test images."""
     merge_splits: bool = False
     """Share out the test images too. Scoring then needs `protocol.held_out_share`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _store_objects(cls, given: Any) -> Any:
+        source = given.get("source", "") if isinstance(given, Mapping) else ""
+        if isinstance(source, str | PathLike | int):
+            return given
+        return {**given, "source": stored(source, Framing.parse({"size": given.get("size")}).size)}
 
     @field_validator("source", mode="before")
     @classmethod
