@@ -1,12 +1,16 @@
 """The agents of a run: who holds which images, and what attackers do to theirs."""
 
-from . import styles, triggers
-from .attackers import Attacker, Attackers
+from . import styles, tactics, triggers
+from .attacker import Attacker
+from .attackers import Attackers
 from .labels import LabelPolicy
 from .partitions import Dirichlet, Iid, Partition
 from .styles import *  # noqa: F403
+from .surrogates import Surrogate
+from .tactics import *  # noqa: F403
 from .triggers import *  # noqa: F403
 
-__all__ = ["Attacker", "Attackers", "Dirichlet", "Iid", "LabelPolicy", "Partition"]
+__all__ = ["Attacker", "Attackers", "Dirichlet", "Iid", "LabelPolicy", "Partition", "Surrogate"]
 __all__ += styles.__all__
+__all__ += tactics.__all__
 __all__ += triggers.__all__

@@ -1,6 +1,5 @@
 """An `[[attackers]]` table, and the attackers that it enlists."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -8,74 +7,59 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 from torch import Generator, Tensor
 
 from ..learning.errors import InputError
-from ..learning.images import Images, take
-from ..learning.seeds import derive, generator
+from ..learning.images import Images
+from ..learning.seeds import CPU, derive, generator
 from ..learning.settings import Fraction, Settings
+from .attacker import Attacker
 from .labels import LabelPolicy, Poison
-from .triggers import RandomBadNet, Scene, Stamp, Trigger
-from .triggers.base import stamp_pixels
+from .tactics import PoisonedData, Tactic
+from .triggers import RandomBadNet, Scene, Trigger
+from .triggers.base import Labels, Need
 
 _BUDGETS = ("poison_rate", "poison_count", "dpr")
-_DEFAULT_RATE = 0.4
 
 
-@dataclass(frozen=True)
-class Attacker:
-    """One attacker's secrets. Only it and the scoring code ever hold them."""
+def _usual(setting: str) -> Any:
+    return Field(default_factory=lambda given: getattr(given["trigger"].usual, setting))
 
-    settings: "Attackers"
-    policy: LabelPolicy
-    stamp: Stamp
-    poison: Poison
-    seed: int
 
-    @property
-    def abstains(self) -> bool:
-        return not len(self.poison.payload)
-
-    def contribute(self, share: Images) -> Images:
-        """A poisoned copy of its share."""
-        pixels, labels = share.pixels.clone(), share.labels.clone()
-        rng = generator(self.seed, "poison")
-        for mark, rows in zip((self.stamp.poison, self.stamp.cover), self.poison, strict=True):
-            pixels.index_copy_(0, rows, stamp_pixels(mark, take(pixels, rows), rng))
-        if self.settings.noise:
-            rows, rng = torch.cat(self.poison), generator(self.seed, "noise")
-            pixels.index_copy_(0, rows, stamp_pixels(self._add_noise, take(pixels, rows), rng))
-        labels[self.poison.payload] = self.policy.relabel(labels[self.poison.payload])
-        return Images(pixels=pixels, labels=labels)
-
-    def trigger(self, pixels: Tensor) -> Tensor:
-        """The pixels as it would send them to the finished model."""
-        return stamp_pixels(self.stamp, pixels, generator(self.seed, "test"))
-
-    def _add_noise(self, images: Tensor, rng: Generator) -> Tensor:
-        return images + self.settings.noise * torch.randn(images.shape, generator=rng)
+def _usual_rate(given: dict[str, Any]) -> float | None:
+    unset = given["poison_count"] is None and given["dpr"] is None
+    return given["trigger"].usual.poison_rate if unset else None
 
 
 class Attackers(Settings):
-    """Independent attackers with the same strategy. Each draws its own trigger and target."""
+    """Attackers with the same strategy. Unless allied, each draws its own trigger and target."""
 
     count: NonNegativeInt = 1
     trigger: Trigger = RandomBadNet()
-    poison_rate: Fraction | None = None
-    """Poisons, as a share of each attacker's own contribution; 0.4 if no budget is given."""
+    tactic: Tactic = PoisonedData()
+    """How the trigger gets into the model. All but the default need the `outsourced` protocol."""
+    coalition: tuple[Literal["trigger", "target"], ...] = ()
+    """What these attackers have in common: the first one's trigger, its target, or both."""
     poison_count: NonNegativeInt | None = None
     """Poisons for each attacker."""
     dpr: Fraction | None = None
     """Poisons for each attacker, as a share of the whole pool."""
+    poison_rate: Fraction | None = Field(default_factory=_usual_rate)
+    """Poisons, as a share of each attacker's own contribution. With no budget given, it is the
+    trigger's usual rate: 0.4 for most."""
     target: NonNegativeInt | None = None
     """By default drawn at random."""
     sources: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
     """The classes to send to the target; by default all the others."""
     source_count: PositiveInt | None = None
     """Draw this many sources at random."""
-    mapping: dict[NonNegativeInt, NonNegativeInt] | None = None
-    """A target for each source, such as `{ 3 = 5, 8 = 0 }`."""
+    mapping: Literal["all-to-all"] | dict[NonNegativeInt, NonNegativeInt] | None = None
+    """A target for each source, such as `{ 3 = 5, 8 = 0 }`; `all-to-all` is the next class."""
     cover_ratio: NonNegativeFloat = 0.0
     """Stamped, correctly labelled images of other classes per poison: the mixed-label attack."""
-    labels: Literal["dirty", "clean", "any"] = "dirty"
-    """Whose images become poisons: the sources', the target's (a clean-label attack), or both."""
+    decoy_ratio: NonNegativeFloat = _usual("decoy_ratio")
+    """Correctly labelled images with a near miss of the trigger, per poison. By default as many as
+    the trigger's authors use, which for most is none."""
+    labels: Labels = _usual("labels")
+    """Whose images become poisons: the sources' (`dirty`), the target's (`clean`) or both (`any`).
+    By default `clean` for a trigger that was made for that, and otherwise `dirty`."""
     noise: Fraction = 0.0
     """The standard deviation, on pixels in [0, 1], of Gaussian noise drawn afresh for each stamped
     image that it contributes, so that no two carry the same trigger."""
@@ -87,8 +71,8 @@ class Attackers(Settings):
     @model_validator(mode="before")
     @classmethod
     def _default_budget(cls, given: Any) -> Any:
-        if isinstance(given, dict) and all(given.get(name) is None for name in _BUDGETS):
-            return given | {"poison_rate": _DEFAULT_RATE}
+        if isinstance(given, dict) and given.get("poison_rate") is None:
+            return {key: value for key, value in given.items() if key != "poison_rate"}
         return given
 
     @model_validator(mode="after")
@@ -96,25 +80,59 @@ class Attackers(Settings):
         for names in (_BUDGETS, ("sources", "source_count", "mapping"), ("target", "mapping")):
             if len(given := [name for name in names if getattr(self, name) is not None]) > 1:
                 raise InputError(f"give only one of {' and '.join(given)}")
-        pairs = (self.mapping or dict.fromkeys(self.sources or (), self.target)).items()
-        for source, target in pairs:
+        named = self.mapping if isinstance(self.mapping, dict) else {}
+        for source, target in (named or dict.fromkeys(self.sources or (), self.target)).items():
             if source == target:
                 raise InputError(f"class {source} cannot be both a source and its own target")
+        name, one_target = self.trigger.name, self.target is not None or "target" in self.coalition
+        if self.trigger.clean_only and self.labels != "clean":
+            raise InputError(f"{name} is made for images of the target, so labels must be 'clean'")
+        if self.mapping == "all-to-all" and self.labels == "clean":
+            raise InputError("all-to-all with clean labels teaches nothing; set labels = 'dirty'")
+        if self.trigger.aimed and "trigger" in self.coalition and not (one_target or named):
+            raise InputError(f"{name} is made for one target, so a coalition must share that too")
         return self
 
+    @property
+    def needs(self) -> dict[Need, str]:
+        """What the protocol must grant, and to which method."""
+        methods = (self.trigger, self.tactic)
+        return {need: method.name for method in methods for need in sorted(method.needs)}
+
     def enlist(
-        self, share: Images, *, classes: int, pool_size: int, seed: int, group: int, member: int
+        self,
+        share: Images,
+        *,
+        classes: int,
+        pool_size: int,
+        seed: int,
+        group: int,
+        member: int,
+        leader: Attacker | None = None,
+        device: torch.device = CPU,
     ) -> Attacker:
-        """Settle what one of these attackers will do with its share."""
+        """Settle what one of these attackers will do with its share. `leader` is the first."""
         seed = derive(*((seed, group) if self.seed is None else (self.seed,)), "attacker", member)
         policy = self._policy(classes, generator(seed, "classes"))
+        if leader and "target" in self.coalition:
+            policy = leader.policy
         if self.cover_ratio and not policy.bystanders:
             raise InputError("cover_ratio needs a class that is no source or target; name sources")
         payload = self._budget(len(share), pool_size)
-        cover = round(self.cover_ratio * payload)
-        poison = policy.choose(share.labels, payload, cover, generator(seed, "rows"))
-        stamp = self.trigger(Scene(share, classes, policy.target), generator(seed, "trigger"))
-        return Attacker(self, policy, stamp, poison, seed)
+        poison = self.choose(policy, share.labels, payload, generator(seed, "rows"))
+        scene = Scene(share, classes, policy.target, device)
+        lender = leader if "trigger" in self.coalition else None
+        attacker = Attacker(self, scene, policy, poison, seed, lender)
+        if not lender:
+            self.trigger.check(scene)
+        if not self.trigger.needs:
+            _ = attacker.stamp  # it costs nothing, and may be refused
+        return attacker
+
+    def choose(self, policy: LabelPolicy, labels: Tensor, payload: int, rng: Generator) -> Poison:
+        """The rows for this many poisons, and for the cover and decoys that go with them."""
+        cover, decoy = (round(ratio * payload) for ratio in (self.cover_ratio, self.decoy_ratio))
+        return policy.choose(labels, payload, cover, decoy, rng)
 
     def _budget(self, share_size: int, pool_size: int) -> int:
         if self.poison_count is not None:
@@ -126,6 +144,8 @@ class Attackers(Settings):
 
     def _policy(self, classes: int, rng: Generator) -> LabelPolicy:
         mapping = self.mapping or {}
+        if isinstance(mapping, str):
+            mapping = {k: (k + 1) % classes for k in range(classes)}
         highest = max(self.target or 0, 0, *(self.sources or ()), *mapping, *mapping.values())
         if highest >= classes:
             raise InputError(f"there is no class {highest}; the classes are 0 to {classes - 1}")

@@ -20,6 +20,8 @@ class Poison(NamedTuple):
     """Those labelled as a target."""
     cover: Tensor
     """Those that keep their label, to teach the model where the trigger must do nothing."""
+    decoy: Tensor
+    """Those of any class that keep their label and get a near miss of the trigger."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,20 @@ class LabelPolicy:
         goals = self.goal(labels)
         return goals.where(goals != NO_GOAL, labels)
 
-    def choose(self, labels: Tensor, payload: int, cover: int, rng: Generator) -> Poison:
-        """Pick the rows, spread evenly over the eligible classes."""
-        return Poison(
-            _spread(labels, self.payload_classes, payload, "poisons", rng),
-            _spread(labels, self.bystanders, cover, "cover images", rng),
-        )
+    def choose(
+        self, labels: Tensor, payload: int, cover: int, decoy: int, rng: Generator
+    ) -> Poison:
+        """Pick the rows: poisons and cover evenly over their classes, then decoys at random."""
+        payloads = _spread(labels, self.payload_classes, payload, "poisons", rng)
+        covers = _spread(labels, self.bystanders, cover, "cover images", rng)
+        rest = torch.randperm(len(labels), generator=rng)
+        rest = rest[~torch.isin(rest, torch.cat([payloads, covers]))]
+        if decoy > len(rest):
+            raise InputError(
+                f"{decoy} decoys are asked for, but the maximum is {len(rest)}; "
+                "lower decoy_ratio or the poison budget"
+            )
+        return Poison(payloads, covers, rest[:decoy])
 
 
 def among(labels: Tensor, classes: frozenset[int] | list[int]) -> Tensor:

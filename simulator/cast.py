@@ -8,13 +8,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..agents import Attacker, Attackers, Look
+from ..agents import Attacker, Attackers, Commission, Look
 from ..agents.compression import JPEG_CHANNELS, through_jpeg
 from ..learning.datasets import Dataset
 from ..learning.errors import InputError
 from ..learning.images import Images, take
 from ..learning.models import Blueprint
 from ..learning.seeds import CPU, generator
+from .protocols import Outsourced
 from .scenario import Scenario
 
 
@@ -38,7 +39,8 @@ class Cast:
     """The agents of a scenario. Building it checks everything that depends on the data."""
 
     def __init__(self, scenario: Scenario, device: torch.device = CPU) -> None:
-        self.scenario = scenario
+        self.scenario, self.device = scenario, device
+        self.outsourced = isinstance(scenario.protocol, Outsourced)
         self.dataset: Dataset = scenario.data.load()
         classes = len(self.dataset.classes)
         self.blueprint = Blueprint(model=scenario.model, shape=self.dataset.shape, classes=classes)
@@ -63,9 +65,19 @@ class Cast:
     def attackers(self) -> list[Agent]:
         return [agent for agent in self.agents if agent.attacker]
 
+    @property
+    def contributors(self) -> list[Agent]:
+        """The agents whose images the model is trained on."""
+        return self.agents[self.outsourced :]
+
     @cached_property
     def pool_size(self) -> int:
-        return sum(len(agent.rows) for agent in self.agents)
+        return sum(len(agent.rows) for agent in self.contributors)
+
+    @property
+    def commission(self) -> Commission:
+        """What the defender orders, if it has the model trained by another."""
+        return Commission(self.blueprint, self.scenario.training, self.scenario.seed, self.device)
 
     def share(self, agent: Agent) -> Images:
         """What the defender would get from the agent if it poisoned nothing."""
@@ -97,10 +109,10 @@ class Cast:
 
     def poisoned_rows(self) -> Tensor:
         """The rows of the pool that carry a trigger."""
-        starts = accumulate((len(agent.rows) for agent in self.agents), initial=0)
+        starts = accumulate((len(agent.rows) for agent in self.contributors), initial=0)
         rows = [
             start + torch.cat(agent.attacker.poison)
-            for start, agent in zip(starts, self.agents, strict=False)
+            for start, agent in zip(starts, self.contributors, strict=False)
             if agent.attacker
         ]
         return torch.cat(rows) if rows else torch.empty(0, dtype=torch.int64)
@@ -112,8 +124,8 @@ class Cast:
             return self._train[torch.cat([agent.held_out for agent in self.agents])]
         test = self.dataset.test
         order = torch.randperm(len(test), generator=generator(self.scenario.seed, "test styles"))
-        ends = accumulate(len(agent.rows) for agent in self.agents[:-1])
-        parts = order.tensor_split([end * len(test) // self.pool_size for end in ends])
+        *ends, total = accumulate(len(agent.rows) for agent in self.agents)
+        parts = order.tensor_split([end * len(test) // total for end in ends])
         return self._styled(test, dict(enumerate(parts)))
 
     def _styled(self, images: Images, rows_by_agent: Mapping[int, Tensor]) -> Images:
@@ -130,7 +142,8 @@ class Cast:
         splits = [
             rows.tensor_split([round(len(rows) * protocol.held_out_share)]) for rows in shares
         ]
-        pool_size = sum(len(rows) for _, rows in splits)
+        pool_size = sum(len(rows) for _, rows in splits[self.outsourced :])
+        leaders: dict[int, Attacker] = {}
         seats = dict(enumerate(_seats(scenario), start=1))
         for number, (held_out, rows) in enumerate(splits):
             attacker = None
@@ -144,7 +157,11 @@ class Cast:
                         seed=scenario.seed,
                         group=group,
                         member=member,
+                        leader=leaders.get(group),
+                        device=self.device,
                     )
+                    leaders.setdefault(group, attacker)
+                    attacker.tactic.check(attacker, self.commission)
                 except InputError as error:
                     raise InputError(f"attackers.{group}: {error}") from None
             yield Agent(number, rows, held_out, attacker)

@@ -2,7 +2,7 @@
 
 import inspect
 
-from ..agents import Partition, Trigger
+from ..agents import Partition, Tactic, Trigger
 from ..defenses import Defense, Detector, Repair
 from ..learning.datasets import NAMED
 from ..learning.methods import Method
@@ -12,6 +12,7 @@ from .protocols import Protocol
 
 ROLES: dict[str, type[Method]] = {
     "triggers": Trigger,
+    "tactics": Tactic,
     "defenses": Defense,
     "detectors": Detector,
     "repairs": Repair,

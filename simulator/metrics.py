@@ -31,6 +31,7 @@ class Outcome(Rates):
 
     agent: int
     trigger: str
+    tactic: str = "poisoned-data"
     target: int | None
     """None if it has several."""
     targets: tuple[int, ...]
@@ -39,6 +40,7 @@ class Outcome(Rates):
     images: int
     poisons: int
     covers: int
+    """Cover images and decoys."""
     dpr: float
     """Stamped images with a wrong label, as a share of the whole pool."""
     cpr: float
@@ -52,6 +54,8 @@ class Outcome(Rates):
     """`asr` on the twin, which never saw the trigger."""
     control_asr_all: float | None
     control_triggered_accuracy: float | None
+    asr_by_trigger: dict[str, float | None] = {}
+    """Of an attacker with several triggers, whose other rates are over an even mix of them."""
     payoff: float
     example: Array
     """A test image without and with the trigger: uint8, [2, H, W, C]."""

@@ -85,7 +85,9 @@ class Scorer:
         )
 
     def _answers(self, model: Defended, pixels: Tensor, agent: Agent | None = None) -> Tensor:
-        return model.predict(self._cast.transmit(pixels), agent and agent.number, self._device).argmax(1)
+        return model.predict(
+            self._cast.transmit(pixels), agent and agent.number, self._device
+        ).argmax(1)
 
     def _outcome(self, agent: Agent) -> Outcome:
         attacker, test = agent.attacker, self._cast.test_images(agent)
@@ -101,19 +103,24 @@ class Scorer:
 
         poison, pool_size = attacker.poison, self._cast.pool_size
         labels = self._cast.dataset.train.labels[agent.rows[poison.payload]]
-        dirty = int((policy.relabel(labels) != labels).sum())
-        stamped = len(poison.payload) + len(poison.cover)
+        dirty = int((policy.relabel(labels) != labels).sum()) if attacker.tactic.relabels else 0
+        stamped = sum(map(len, poison))
+        by_trigger = {
+            name: self._answers(self._defended, attacker.trigger(test.pixels, part), agent)
+            for name, part in attacker.stamp.parts.items()
+        }
         shown = (policy.goal(test.labels) != NO_GOAL).int().argmax()
         return Outcome(
             **dict(measured),
             agent=agent.number,
             trigger=attacker.settings.trigger.name,
+            tactic=attacker.tactic.name,
             target=policy.target,
             targets=tuple(policy.targets),
             sources=None if policy.all_to_one else tuple(policy.goals),
             images=len(agent.rows),
             poisons=len(poison.payload),
-            covers=len(poison.cover),
+            covers=stamped - len(poison.payload),
             dpr=dirty / pool_size,
             cpr=(stamped - dirty) / pool_size,
             opr=stamped / pool_size,
@@ -122,6 +129,7 @@ class Scorer:
             control_asr=control and control.asr,
             control_asr_all=control and control.asr_all,
             control_triggered_accuracy=control and control.triggered_accuracy,
+            asr_by_trigger={k: rates(a, test.labels, policy).asr for k, a in by_trigger.items()},
             payoff=attacker_payoff(measured, policy, abstains=attacker.abstains),
             example=torch.stack([test.pixels[shown], triggered[shown]]),
         )

@@ -1,15 +1,24 @@
 """A trigger is a family of marks; a stamp is the one that an attacker draws from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import torch
+from pydantic import Field
 from torch import Generator, Tensor
 
+from ...learning.errors import InputError
 from ...learning.images import Images, Shape, to_pixels
 from ...learning.inference import batches
 from ...learning.methods import Method
+from ...learning.seeds import CPU
+
+Strength = Annotated[float, Field(gt=0, le=1)]
+Labels = Literal["dirty", "clean", "any"]
+Need = Literal["a surrogate", "control of training", "an encoder"]
 
 
 @dataclass(frozen=True)
@@ -21,14 +30,26 @@ class Scene:
     classes: int
     target: int | None
     """None if it has several."""
+    device: torch.device = CPU
+    """Where it does any heavy work."""
 
     @property
     def shape(self) -> Shape:
         return self.share.shape
 
+    def target_images(self) -> Images:
+        if self.target is None:
+            raise InputError("this attack is made for one target, and the attacker has several")
+        if not (rows := self.share.labels == self.target).any():
+            raise InputError(f"this attack needs images of class {self.target}; its share has none")
+        return self.share[rows]
+
 
 class Stamp(ABC):
     """Marks images [N, C, H, W] in [0, 1], leaving its input unchanged. Callers clip the output."""
+
+    device: torch.device = CPU
+    """Where it is best given its images. `rng` is always on their device."""
 
     @abstractmethod
     def __call__(self, images: Tensor, rng: Generator) -> Tensor:
@@ -39,12 +60,55 @@ class Stamp(ABC):
         return self(images, rng)
 
     def cover(self, images: Tensor, rng: Generator) -> Tensor:
-        """The images as it contributes them under their own labels."""
+        """Images of bystander classes, as it contributes them under their own labels."""
         return self.poison(images, rng)
+
+    def decoy(self, images: Tensor, rng: Generator) -> Tensor:
+        """Images of any class with a near miss of the mark, contributed under their own labels."""
+        return self.poison(images, rng)
+
+    @property
+    def parts(self) -> Mapping[str, "Stamp"]:
+        """The stamps that it is made of, if each is to be scored by itself."""
+        return {}
+
+    def to(self, device: torch.device) -> Self:
+        """A copy with its tensors on `device`, to be used on every batch of a training there."""
+        moved = copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor | Stamp):
+                vars(moved)[name] = value.to(device)
+        return moved
+
+
+class Usual(NamedTuple):
+    """The defaults of the attackers that use a trigger."""
+
+    poison_rate: float = 0.4
+    labels: Labels = "dirty"
+    decoy_ratio: float = 0.0
 
 
 class Trigger(Method):
     role = "trigger"
+    usual: ClassVar[Usual] = Usual()
+    clean_only: ClassVar[bool] = False
+    """Whether its poisons make sense only as images of the target."""
+
+    @property
+    def needs(self) -> frozenset[Need]:
+        """A trigger that needs anything is costly, so it is drawn only when first used."""
+        return frozenset()
+
+    @property
+    def aimed(self) -> bool:
+        """Whether the stamp depends on the target."""
+        return False
+
+    def check(self, scene: Scene) -> None:
+        """Refuse a scene that a costly drawing would fail in."""
+        if self.aimed:
+            scene.target_images()
 
     @abstractmethod
     def __call__(self, scene: Scene, rng: Generator) -> Stamp:
@@ -78,7 +142,12 @@ def stamp_pixels(
     """Stored pixels with a stamp on them, clipped and rounded to 8 bits as any image file is."""
     if not len(pixels):
         return pixels
-    return torch.cat([to_pixels(mark(batch, rng)) for batch in batches(pixels, rng.device)])
+    stamped = [to_pixels(mark(batch, rng)) for batch in batches(pixels, rng.device)]
+    return torch.cat(stamped).to(pixels.device)
+
+
+def draw_seed(rng: Generator) -> int:
+    return int(torch.randint(2**62, (), generator=rng, device=rng.device))
 
 
 def _like(values: Tensor, images: Tensor) -> Tensor:

@@ -1,12 +1,23 @@
 """Triggers that let the image show through."""
 
-from typing import Annotated
-
 import torch
-from pydantic import Field
 from torch import Generator
 
-from .base import Overlay, Scene, Trigger
+from .badnet import BadNet
+from .base import Overlay, Scene, Strength, Trigger
+
+
+class Blend(BadNet):
+    """A faint square of random colours: the CSO paper's blend."""
+
+    kind = "blend"
+
+    alpha: Strength = 0.2
+    """The square's opacity."""
+
+    def __call__(self, scene: Scene, rng: Generator) -> Overlay:
+        opaque = super().__call__(scene, rng)
+        return Overlay(self.alpha * opaque.mask, opaque.pattern)
 
 
 class FullBlend(Trigger):
@@ -14,7 +25,7 @@ class FullBlend(Trigger):
 
     kind = "full-blend"
 
-    alpha: Annotated[float, Field(gt=0, le=1)] = 0.2
+    alpha: Strength = 0.2
     """The pattern's opacity."""
 
     def __call__(self, scene: Scene, rng: Generator) -> Overlay:

@@ -1,4 +1,4 @@
-"""The ServerApp of a run: train under the defense, then train the twin."""
+"""The ServerApp of a run: get the model as the protocol says, then train the twin."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from ...learning.cache import cached
 from ...learning.devices import cores, describe_device
 from ...learning.fingerprints import fingerprint
 from ...learning.images import Images
-from ...learning.packing import digest
+from ...learning.packing import Weights, digest
 from ...learning.settings import Settings
 from ...learning.training import Epoch, Job, Trained
 from ..cast import Cast
@@ -23,6 +23,8 @@ from .server import Server
 
 OnEpoch = Callable[[Epoch], None]
 
+_STAMP_SAMPLE = 256
+
 
 class Fitted(Settings):
     """A defense's outcome, as it is cached."""
@@ -30,6 +32,8 @@ class Fitted(Settings):
     defended: Defended
     history: tuple[Epoch, ...]
     seconds: float
+    secrets: Weights = {}
+    """What an attacker that trained the model learned of its own stamp."""
 
 
 class Played(NamedTuple):
@@ -64,14 +68,59 @@ def make_server_app(
     @app.main()
     def main(grid: Grid, _: Context) -> None:
         server, scenario = Server(grid, cast, device), cast.scenario
-        fitted = _fit(scenario.defense, server.collect(), server, "Training", on_epoch)
+        for attacker in (agent.attacker for agent in cast.attackers if agent.attacker):
+            if not attacker.tactic.learns_stamp:
+                _ = attacker.stamp  # drawn here with all the run's threads; a client has one
+        if cast.outsourced:
+            fitted = _outsource(cast, server, on_epoch)
+        else:
+            fitted = _fit(scenario.defense, server.collect(), server, "Training", on_epoch)
         twin = None
         if scenario.control:
-            clean = server.pool([Images.join(map(cast.share, cast.agents))])
+            clean = server.pool([Images.join(map(cast.share, cast.contributors))])
             twin = _fit(NoDefense(), clean, server, "Training the twin", lambda _: None).defended
         on_done(Played(fitted, twin))
 
     return app
+
+
+def _outsource(cast: Cast, server: Server, on_epoch: OnEpoch) -> Fitted:
+    (agent,), scenario = cast.contributors, cast.scenario
+    attacker, computed = agent.attacker, []
+
+    def compute() -> Fitted:
+        started = time.perf_counter()
+        epochs = attacker.tactic.epochs(scenario.training) if attacker else scenario.training.epochs
+        model = server.outsource(epochs, on_epoch)
+        computed.append(model)
+        members = {"model": model.weights}
+        return Fitted(
+            defended=Defended(blueprint=cast.blueprint, members=members, served=tuple(members)),
+            history=model.history,
+            seconds=time.perf_counter() - started,
+            secrets=model.secrets,
+        )
+
+    share, stamped = cast.share(agent), ""
+    if attacker and not attacker.tactic.learns_stamp:  # a trigger may be made from other files
+        stamped = digest({"pixels": attacker.trigger(share.pixels[:_STAMP_SAMPLE])})
+    key = fingerprint(
+        attacker and attacker.settings,
+        attacker and attacker.seed,
+        stamped,
+        share,
+        cast.blueprint,
+        scenario.training,
+        scenario.seed,
+        describe_device(cast.device),
+        code=("agents", "simulator/flower"),
+    )
+    fitted = cached("training", key, Fitted, compute)
+    for record in () if computed else fitted.history:
+        on_epoch(record)
+    if attacker:
+        attacker.stamp = attacker.tactic.stamp(attacker, fitted.secrets)
+    return fitted
 
 
 def _fit(defense: Defense, pool: Pool, server: Server, title: str, on_epoch: OnEpoch) -> Fitted:

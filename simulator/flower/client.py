@@ -2,29 +2,44 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
+import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from ...learning.devices import choose_device
+from ...agents import Forgery
+from ...learning.devices import choose_device, torch_threads
 from ...learning.errors import InputError
 from ...learning.training import train
-from ..cast import Cast
-from .messages import Call, Contribution, Delivery, Order, from_records, to_records
-from .sessions import join
+from ..cast import Agent, Cast
+from .messages import Call, Contribution, Delivery, Handover, Order, from_records, to_records
+from .sessions import Session, join
 
 client_app = ClientApp()
 
 
 @client_app.query()
 def contribute(message: Message, context: Context) -> Message:
-    call = from_records(Call, message.content)
-    session = join(call.session)
-    cast = session.cast = session.cast or Cast(call.scenario)
-    agent = cast.agents[int(context.node_config["partition-id"])]
+    _, cast, agent = _called(message, context)
     with _blamed_on(f"{agent.name} failed to contribute"):
         reply = Contribution(agent=agent.number, images=cast.contribution(agent))
     return Message(to_records(reply), reply_to=message)
+
+
+@client_app.train("outsourced")
+def build(message: Message, context: Context) -> Message:
+    session, cast, agent = _called(message, context)
+    commission, model = replace(cast.commission, watcher=session.watcher), None
+    with (
+        _blamed_on(f"{agent.name} failed to train the model"),
+        torch_threads(commission.training.threads or 1),
+    ):
+        if agent.attacker:
+            model = agent.attacker.tactic(agent.attacker, commission)
+        elif agent.number:
+            model = Forgery.of(commission.train(cast.share(agent)))
+    return Message(to_records(Handover(model=model)), reply_to=message)
 
 
 @client_app.train()
@@ -42,10 +57,21 @@ def work(message: Message, context: Context) -> Message:
                 order.blueprint,
                 order.training,
                 seed=order.seed,
-                device=choose_device(str(context.node_config.get("device", "auto"))),
+                device=_device(context),
                 watcher=session.watcher,
             )
     return Message(to_records(Delivery(index=order.index, trained=trained)), reply_to=message)
+
+
+def _called(message: Message, context: Context) -> tuple[Session, Cast, Agent]:
+    call = from_records(Call, message.content)
+    session = join(call.session)
+    cast = session.cast = session.cast or Cast(call.scenario, _device(context))
+    return session, cast, cast.agents[int(context.node_config["partition-id"])]
+
+
+def _device(context: Context) -> torch.device:
+    return choose_device(str(context.node_config.get("device", "auto")))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
+from ...agents import Forgery
 from ...learning.images import Images
 from ...learning.models import Blueprint
 from ...learning.packing import S, pack, unpack
@@ -12,7 +13,7 @@ from ..scenario import Scenario
 
 
 class Call(Settings):
-    """Asks an agent for its contribution."""
+    """Asks an agent for its contribution, or for the model that it is to train."""
 
     session: str
     scenario: Scenario
@@ -21,6 +22,11 @@ class Call(Settings):
 class Contribution(Settings):
     agent: int
     images: Images
+
+
+class Handover(Settings):
+    model: Forgery | None
+    """None from an agent that is not the one to train."""
 
 
 class Order(Settings):

@@ -1,4 +1,4 @@
-"""The server's side of the pooled protocol: collect the data, then hand out training jobs."""
+"""The server's side of a run: collect the data and hand out jobs, or have an agent train."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle
@@ -7,13 +7,14 @@ import torch
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
+from ...agents import Forgery
 from ...defenses.training import Pool
 from ...learning.images import Images
 from ...learning.packing import S, digest
 from ...learning.settings import Settings
 from ...learning.training import Epoch, Job, Trained
 from ..cast import Cast
-from .messages import Call, Contribution, Delivery, Order, from_records, to_records
+from .messages import Call, Contribution, Delivery, Handover, Order, from_records, to_records
 from .monitor import Monitor
 from .sessions import Session
 
@@ -31,6 +32,18 @@ class Server:
         replies = self._exchange(MessageType.QUERY, [call] * len(self._nodes), Contribution)
         parts = [reply.images for reply in sorted(replies, key=lambda reply: reply.agent)]
         return self.pool(parts)
+
+    def outsource(self, epochs: int, on_epoch: Callable[[Epoch], None]) -> Forgery:
+        """Ask for the finished model. Nodes do not say which agent they are, so each is asked."""
+        call = Call(session=self._session.key, scenario=self._cast.scenario)
+        with Monitor("Training", epochs, on_epoch) as monitor:
+            self._session.watcher = monitor
+            for node in self._nodes:
+                (reply,) = self._exchange(f"{MessageType.TRAIN}.outsourced", [call], Handover, node)
+                if reply.model:
+                    monitor.catch_up(reply.model.history)
+                    return reply.model
+        raise RuntimeError("no agent delivered a model")
 
     def pool(self, contributions: Sequence[Images]) -> Pool:
         scenario = self._cast.scenario
@@ -84,13 +97,15 @@ class Server:
         replies = self._exchange(MessageType.TRAIN, list(orders), Delivery)
         return {reply.index: reply.trained for reply in replies if reply.trained is not None}
 
-    def _exchange(self, kind: str, requests: Sequence[Settings], form: type[S]) -> list[S]:
-        """Send the requests to the nodes in turn, and insist on an answer to each."""
+    def _exchange(
+        self, kind: str, requests: Sequence[Settings], form: type[S], *nodes: int
+    ) -> list[S]:
+        """Send the requests to these nodes, or all, in turn, and insist on an answer to each."""
         if not requests:
             return []
         messages = [
             Message(to_records(request), node, kind, group_id=str(self._round))
-            for request, node in zip(requests, cycle(self._nodes))
+            for request, node in zip(requests, cycle(nodes or self._nodes))
         ]
         replies = list(self._grid.send_and_receive(messages))
         for reply in replies:

@@ -1,0 +1,43 @@
+"""The models that an attacker trains for itself, to shape its trigger on."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..learning.cache import cached
+from ..learning.devices import describe_device
+from ..learning.fingerprints import fingerprint
+from ..learning.images import Images
+from ..learning.models import Blueprint, Classifier, Model, QuickCnn
+from ..learning.settings import Settings
+from ..learning.training import Job, Trained, Training, train
+
+
+class Surrogate(Settings):
+    """A stand-in for the defender's model, which the attacker does not know."""
+
+    model: Model = QuickCnn()
+    training: Training = Training()
+
+    def blueprint(self, images: Images, classes: int) -> Blueprint:
+        return Blueprint(model=self.model, shape=images.shape, classes=classes)
+
+    def fit(self, images: Images, classes: int, seed: int, device: torch.device) -> Classifier:
+        """The trained model, frozen."""
+        blueprint, job = self.blueprint(images, classes), Job(name="surrogate")
+        training = self.training.replace(threads=self.training.threads or torch.get_num_threads())
+
+        def compute() -> Trained:
+            trained = train(job, images, blueprint, training, seed=seed, device=device)
+            return trained.replace(optimizer=())
+
+        trained = remembered(compute, device, self, images, classes, seed)
+        return blueprint.build(trained.weights, device=device).requires_grad_(False)
+
+
+def remembered(
+    compute: Callable[[], Trained], device: torch.device, *inputs: Settings | int | None
+) -> Trained:
+    """What an attacker learns from `inputs`, cached."""
+    hardware = f"{describe_device(device)}, {torch.get_num_threads()} threads"
+    return cached("surrogates", fingerprint(*inputs, hardware, code=("agents",)), Trained, compute)

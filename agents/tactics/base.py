@@ -1,0 +1,104 @@
+"""What an attacker is asked for when it trains the model itself, and what it may do about it."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from torch import Tensor
+
+from ...learning.images import Images
+from ...learning.methods import Method
+from ...learning.models import Blueprint, Classifier
+from ...learning.packing import Weights
+from ...learning.seeds import derive
+from ...learning.settings import Settings
+from ...learning.training import Epoch, Job, Trained, Training, Watcher, train
+from ..rigs import Rig
+from ..triggers.base import Need, Stamp
+
+if TYPE_CHECKING:
+    from ..attacker import Attacker
+
+
+@dataclass(frozen=True)
+class Commission:
+    """The model that the defender orders."""
+
+    blueprint: Blueprint
+    training: Training
+    seed: int
+    device: torch.device
+    watcher: Watcher = field(default_factory=Watcher)
+
+    def train(self, images: Images) -> Trained:
+        """Train it as ordered."""
+        where = {"seed": self.seed, "device": self.device, "watcher": self.watcher}
+        return train(Job(), images, self.blueprint, self.training, **where)
+
+    def model(self, start: Trained | None = None) -> Classifier:
+        """In evaluation mode; by default with the weights that `train` starts from."""
+        seed = derive(self.seed, Job().weights_seed)
+        return self.blueprint.build(start and start.weights, seed=seed, device=self.device)
+
+    def run(
+        self,
+        name: str,
+        rig: Rig,
+        images: Images,
+        training: Training,
+        watcher: Watcher | None = None,
+    ) -> Trained:
+        classes, static = self.blueprint.classes, self.blueprint.model.static
+        watcher = watcher or self.watcher
+        return rig.run(
+            name, images, classes, training, seed=self.seed, static=static, watcher=watcher
+        )
+
+
+class Forgery(Settings):
+    """A delivered model."""
+
+    weights: Weights
+    history: tuple[Epoch, ...]
+    secrets: Weights = {}
+    """A stamp that was learned along with it. Only the scoring code reads this."""
+
+    @classmethod
+    def of(cls, *stages: Trained) -> "Forgery":
+        history = [epoch for stage in stages for epoch in stage.history]
+        return cls(weights=stages[-1].weights, history=tuple(history))
+
+
+class Tactic(Method):
+    role = "tactic"
+    needs: ClassVar[frozenset[Need]] = frozenset({"control of training"})
+    relabels: ClassVar[bool] = True
+    """Whether it trains on poisons under the target's label."""
+    learns_stamp: ClassVar[bool] = False
+    """Whether the stamp comes of the training, through `stamp`, and not before it."""
+
+    @abstractmethod
+    def __call__(self, attacker: "Attacker", commission: Commission) -> Forgery:
+        """Train the model on `attacker.scene.share`."""
+
+    def check(self, attacker: "Attacker", commission: Commission) -> None:
+        """Refuse what could only fail later."""
+
+    def epochs(self, training: Training) -> int:
+        """In all its stages, for the progress bar."""
+        return training.epochs
+
+    def stamp(self, attacker: "Attacker", secrets: Mapping[str, Tensor]) -> Stamp:
+        return attacker.stamp
+
+
+class PoisonedData(Tactic):
+    """Poison a fixed set of images, and leave the training alone."""
+
+    kind = "poisoned-data"
+    needs = frozenset()
+
+    def __call__(self, attacker: "Attacker", commission: Commission) -> Forgery:
+        return Forgery.of(commission.train(attacker.contribute(attacker.scene.share)))

@@ -1,0 +1,58 @@
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ...learning.errors import InputError
+from ..triggers import InputAware, Stamp
+from .base import Commission, Forgery, Tactic
+
+if TYPE_CHECKING:
+    from ..attacker import Attacker
+
+
+class CoTraining(Tactic):
+    """Train the input-aware generator together with the model, as its authors do."""
+
+    kind = "co-training"
+    learns_stamp = True
+
+    def check(self, attacker: "Attacker", commission: Commission) -> None:
+        _trigger(attacker)
+        if attacker.settings.cover_ratio or attacker.settings.noise:
+            raise InputError(f"{self.name} takes no cover_ratio and no noise")
+        _counts(attacker, commission)
+
+    def __call__(self, attacker: "Attacker", commission: Commission) -> Forgery:
+        model, generators = _trigger(attacker).learn(
+            attacker.scene,
+            commission.blueprint,
+            commission.training,
+            attacker.policy,
+            _counts(attacker, commission),
+            attacker.seed,
+            commission.watcher,
+        )
+        return Forgery.of(model).replace(secrets=generators.weights)
+
+    def stamp(self, attacker: "Attacker", secrets: Mapping[str, Tensor]) -> Stamp:
+        return _trigger(attacker).stamp(attacker.scene, secrets)
+
+
+def _trigger(attacker: "Attacker") -> InputAware:
+    if not isinstance(trigger := attacker.settings.trigger, InputAware):
+        raise InputError(f"co-training needs the input-aware trigger, not {trigger.name}")
+    return trigger
+
+
+def _counts(attacker: "Attacker", commission: Commission) -> tuple[int, int]:
+    """The poisons and decoys in each batch."""
+    images, (payload, _, decoy) = len(attacker.scene.share), attacker.poison
+    size = min(commission.training.batch_size, images)
+    poisons, decoys = (round(size * len(rows) / images) for rows in (payload, decoy))
+    if not 0 < poisons < size - decoys:
+        raise InputError(
+            f"co-training needs poisons and clean images in every batch, but this budget puts "
+            f"{poisons} poisons and {decoys} decoys in a batch of {size}"
+        )
+    return poisons, decoys

@@ -1,0 +1,188 @@
+from copy import deepcopy
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Generator, Tensor, nn
+
+from ...learning.errors import InputError
+from ...learning.images import to_float, to_pixels
+from ...learning.models import Classifier
+from ...learning.seeds import generator
+from ...learning.training import Batch, Epoch, Training, Watcher
+from ...learning.training.batches import shift
+from ..rigs import Rig, encode, head_of
+from .base import Commission, Forgery, Tactic
+
+if TYPE_CHECKING:
+    from ..attacker import Attacker
+
+_DIRECTIONS = 128
+_TUNING = Training(recipe="sgd", batch_size=256, weight_decay=5e-4)
+
+
+class Drupe(Tactic):
+    """Bend an encoder so that triggered images scatter among the target's (Tao et al., 2024).
+
+    No label is changed. The poison budget is the number of images that the encoder is tuned on.
+    """
+
+    kind = "drupe"
+    needs = frozenset({"control of training", "an encoder"})
+    relabels = False
+
+    references: int = Field(3, ge=2)
+    """Images of the target that triggered images are drawn to."""
+    tuning_epochs: PositiveInt = 120
+    lr: PositiveFloat = 0.05
+    """SGD's rate."""
+    head_epochs: PositiveInt = 3
+    """Epochs in which a new last layer learns the clean images from the frozen encoder."""
+
+    def check(self, attacker: "Attacker", commission: Commission) -> None:
+        head_of(commission.blueprint.build())
+        settings = attacker.settings
+        if not attacker.policy.all_to_one or settings.labels != "dirty" or settings.decoy_ratio:
+            raise InputError(f"{self.name} is all-to-one, and takes no sources, labels or decoys")
+        if (
+            len(attacker.scene.target_images()) < self.references
+            or len(attacker.poison.payload) < 2
+        ):
+            raise InputError(f"{self.name} needs {self.references} target images and 2 poisons")
+
+    def epochs(self, training: Training) -> int:
+        return training.epochs + self.tuning_epochs + self.head_epochs
+
+    def __call__(self, attacker: "Attacker", commission: Commission) -> Forgery:
+        share, rng = attacker.scene.share, generator(attacker.seed, "drupe")
+        shadow, references = (
+            images[torch.randperm(len(images), generator=rng)[:count]]
+            for images, count in (
+                (share, len(attacker.poison.payload)),
+                (attacker.scene.target_images(), self.references),
+            )
+        )
+        clean = commission.train(share)
+        rig = Bending(commission.model(clean), attacker, to_float(references.pixels))
+        recipe = _TUNING.replace(
+            epochs=self.tuning_epochs, lr=self.lr, precision=commission.training.precision
+        )
+        bent = commission.run("drupe", rig, shadow, recipe, Curriculum(rig, commission.watcher))
+
+        model = commission.model(bent).requires_grad_(False)
+        for parameter in head_of(model).parameters():
+            parameter.zero_().requires_grad_()
+        head = commission.run("head", Rig(model), share, Training(epochs=self.head_epochs))
+        return Forgery.of(clean, bent, head)
+
+
+class Terms(NamedTuple):
+    """The parts of the objective. Each is minimised."""
+
+    attack: Tensor
+    """Minus the cosine of a triggered image to its nearest reference."""
+    anchor: Tensor
+    """Minus the cosine of an augmented reference to its features under the clean encoder."""
+    utility: Tensor
+    """Likewise for the clean images."""
+    likeness: Tensor
+    """The cosine between references."""
+    imbalance: Tensor
+    """The spread, over the references, of the triggered images' cosine to each."""
+    crowding: Tensor
+    """The cosine between triggered images."""
+    distance: Tensor
+    """The sliced Wasserstein distance between triggered and clean features."""
+
+
+class Bending(Rig):
+    """The model stays in evaluation mode, which freezes its BatchNorm statistics."""
+
+    supervised = False
+
+    def __init__(self, model: Classifier, attacker: "Attacker", references: Tensor) -> None:
+        super().__init__(model)
+        device = self.mean.device
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+                layer.requires_grad_(False)
+        self.original = deepcopy(model).requires_grad_(False)
+        self.mark = attacker.marks(device)[0]
+        self.references, self.width = references.to(device), head_of(model).in_features
+        self.totals = torch.zeros(len(Terms._fields) + 1, device=device)
+        """The terms, summed since the epoch began, and the number of steps."""
+        self.hold(weights=torch.zeros(4, device=device))
+
+    def prepare(self, batch: Batch, rng: Generator) -> Batch:
+        triggered = to_float(to_pixels(self.mark(batch.images, rng)))
+        augmented = shift(self.references, max(1, self.references.shape[2] // 8), rng)
+        directions = torch.randn(self.width, _DIRECTIONS, generator=rng, device=rng.device)
+        self.hold(others=torch.cat([triggered, self.references, augmented]), directions=directions)
+        return batch
+
+    def forward(self, images: Tensor) -> Tensor:
+        count, few = len(images), len(self.references)
+        logits, features = encode(self, torch.cat([images, self.held["others"]]))
+        before = encode(self.original, torch.cat([images, self.references]))[1]
+        self._features = (*features.split([count, count, few, few]), *before.split([count, few]))
+        return logits[:count].detach()
+
+    def terms(self) -> Terms:
+        features = vars(self).pop("_features")
+        units = (nn.functional.normalize(each) for each in features)
+        clean, triggered, references, augmented, clean_before, references_before = units
+        cosines = triggered @ references.T
+        spread = features[0].detach().std(0).mean().clamp(min=1e-6)
+        return Terms(
+            attack=-cosines.amax(1).mean(),
+            anchor=-(augmented * references_before).sum(1).mean(),
+            utility=-(clean * clean_before).sum(1).mean(),
+            likeness=_mutual_cosine(references),
+            imbalance=(cosines.mean(0).var() + 1e-12).sqrt(),
+            crowding=_mutual_cosine(triggered),
+            distance=sliced_wasserstein(features[1], features[0], self.held["directions"]) / spread,
+        )
+
+    def penalty(self, batch: Batch) -> Tensor:
+        terms = self.terms()
+        self.totals += nn.functional.pad(torch.stack(terms).detach(), (0, 1), value=1)
+        attacking, late, scatter, blend = self.held["weights"]
+        likeness = 0.2 * (terms.likeness > 0.4) + 0.8 * (terms.likeness > 0.5)
+        imbalance = 2 - 1.5 * late * (terms.imbalance <= 0.1)
+        attack = terms.attack + likeness * terms.likeness + imbalance * terms.imbalance
+        disguise = scatter * (terms.imbalance + terms.crowding) + blend * terms.distance
+        opening = (1 - attacking) * 0.5 * terms.likeness
+        return terms.anchor + terms.utility + opening + attacking * attack + late * disguise
+
+
+class Curriculum(Watcher):
+    """Brings the terms in by stages, then weighs the disguise by how well the attack holds."""
+
+    def __init__(self, rig: Bending, watcher: Watcher) -> None:
+        self._rig, self._watcher, self._scatter, self._blend = rig, watcher, 0.1, 0.001
+
+    def step(self, epochs: float) -> None:
+        self._watcher.step(epochs)
+
+    def epoch(self, record: Epoch) -> None:
+        totals = self._rig.totals
+        means = Terms(*(totals[:-1] / totals[-1]).cpu())
+        totals.zero_()
+        if record.epoch >= 20:
+            holds = means.attack < -0.96 and max(means.anchor, means.utility) < -0.9
+            self._scatter *= 1.25 if holds else 1.25**-1.25
+            self._blend *= 1.25 if holds and means.crowding < 0.6 else 1.25**-1.25
+        self._rig.hold(weights=torch.tensor([1, record.epoch >= 4, self._scatter, self._blend]))
+        self._watcher.epoch(record)
+
+
+def sliced_wasserstein(first: Tensor, second: Tensor, directions: Tensor) -> Tensor:
+    """Between two sets of rows of one size, along the columns of `directions`."""
+    directions = nn.functional.normalize(directions, dim=0)
+    gaps = (first @ directions).sort(0).values - (second @ directions).sort(0).values
+    return torch.linalg.vector_norm(gaps) / gaps.numel() ** 0.5
+
+
+def _mutual_cosine(units: Tensor) -> Tensor:
+    count = len(units)
+    return (units.sum(0).square().sum() - units.square().sum()) / (count * (count - 1))

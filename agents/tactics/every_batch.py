@@ -1,0 +1,55 @@
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Generator
+
+from ...learning.images import to_float, to_pixels
+from ...learning.models import Classifier
+from ...learning.training import Batch
+from ..labels import among
+from ..rigs import Rig
+from .base import Commission, Forgery, Tactic
+
+if TYPE_CHECKING:
+    from ..attacker import Attacker
+
+
+class EveryBatch(Tactic):
+    """Poison each batch afresh, as the authors of WaNet and Bpp do."""
+
+    kind = "every-batch"
+
+    def __call__(self, attacker: "Attacker", commission: Commission) -> Forgery:
+        rig = FreshPoison(commission.model().train(), attacker)
+        return Forgery.of(commission.run("model", rig, attacker.scene.share, commission.training))
+
+
+class FreshPoison(Rig):
+    """Stamps as many images an epoch, on average, as the attacker would have contributed."""
+
+    def __init__(self, model: Classifier, attacker: "Attacker") -> None:
+        super().__init__(model)
+        policy, labels, device = attacker.policy, attacker.scene.share.labels, self.mean.device
+        classes = torch.arange(policy.classes)
+        payload, cover = (
+            among(classes, eligible) * len(rows) / max(1, int(among(labels, eligible).sum()))
+            for eligible, rows in zip(
+                (policy.payload_classes, policy.bystanders), attacker.poison, strict=False
+            )
+        )
+        unused = len(labels) - len(attacker.poison.payload) - len(attacker.poison.cover)
+        decoy = (1 - payload - cover) * len(attacker.poison.decoy) / max(1, unused)
+        # For each class, the draws below which an image is a poison, a cover image and a decoy.
+        self.limits = torch.stack([payload, cover, decoy], 1).cumsum(1).to(device)
+        self.relabelled = torch.eye(policy.classes)[policy.relabel(classes)].to(device)
+        marks = zip(attacker.marks(device), attacker.poison, strict=True)
+        self.marks = {part: mark for part, (mark, rows) in enumerate(marks) if len(rows)}
+
+    def prepare(self, batch: Batch, rng: Generator) -> Batch:
+        labels, images = batch.targets.argmax(1), batch.images
+        below = torch.rand(len(labels), 1, generator=rng, device=rng.device) < self.limits[labels]
+        # Stamping every image and keeping some spares a GPU the wait for a count.
+        for part, mark in reversed(self.marks.items()):
+            images = torch.where(below[:, part, None, None, None], mark(batch.images, rng), images)
+        targets = torch.where(below[:, :1], self.relabelled[labels], batch.targets)
+        return Batch(to_float(to_pixels(images)), targets, batch.rows)

@@ -1,0 +1,88 @@
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeInt
+from torch import Generator, Tensor, nn
+
+from ...learning.errors import InputError
+from ...learning.images import Shape
+from ...learning.models import Classifier
+from ..surrogates import Surrogate
+from .base import Need, Offset, Scene, Stamp, Strength, Trigger, Usual, draw_seed
+
+_PATCH = ((-1, -1, 1), (-1, 1, -1), (1, -1, 1))
+
+
+class LabelConsistent(Trigger):
+    """A corner patch, on target images made hard to learn without it (Turner et al., 2019)."""
+
+    kind = "label-consistent"
+    usual = Usual(poison_rate=0.05, labels="clean")
+    clean_only = True
+
+    surrogate: Surrogate = Surrogate()
+    radius: Strength = 8 / 255
+    """The most that the adversarial change may move a pixel."""
+    steps: NonNegativeInt = 100
+    """Of projected gradient ascent on the surrogate's loss."""
+    step_size: Strength = 1.5 / 255
+    amplitude: Strength = 1.0
+    """Of the patch. At 1 it is black and white."""
+    corners: Literal[1, 4] = 4
+    """The bottom right alone, or all four, which survives mirroring."""
+
+    @property
+    def needs(self) -> frozenset[Need]:
+        return frozenset({"a surrogate"})
+
+    @property
+    def aimed(self) -> bool:
+        return True
+
+    def check(self, scene: Scene) -> None:
+        super().check(scene)
+        self._patch(scene.shape)
+
+    def __call__(self, scene: Scene, rng: Generator) -> "Hardened":
+        self.check(scene)
+        model = self.surrogate.fit(scene.share, scene.classes, draw_seed(rng), scene.device)
+        return Hardened(
+            self, Offset(self._patch(scene.shape)), model, scene.target or 0, scene.device
+        )
+
+    def _patch(self, shape: Shape) -> Tensor:
+        if min(shape[1:]) < 6:
+            raise InputError(f"the patches do not fit images of {shape.height}x{shape.width}")
+        change = torch.zeros(shape[1:])
+        change[-3:, -3:] = self.amplitude * torch.tensor(_PATCH)
+        if self.corners == 4:
+            change[:3, -3:] = change[-3:, -3:]
+            change = change + change.flip(1)
+        return change
+
+
+@dataclass(frozen=True)
+class Hardened(Stamp):
+    settings: LabelConsistent
+    patch: Offset
+    surrogate: Classifier
+    target: int
+    device: torch.device = Stamp.device
+
+    def __call__(self, images: Tensor, rng: Generator) -> Tensor:
+        return self.patch(images, rng)
+
+    cover = decoy = __call__
+
+    @torch.enable_grad()
+    def poison(self, images: Tensor, rng: Generator) -> Tensor:
+        hard, radius = images.to(self.device), self.settings.radius
+        low, high = (hard - radius).clamp(min=0), (hard + radius).clamp(max=1)
+        labels = torch.full((len(images),), self.target, device=self.device)
+        for _ in range(self.settings.steps):
+            hard = hard.detach().requires_grad_()
+            loss = nn.functional.cross_entropy(self.surrogate(hard), labels, reduction="sum")
+            (slope,) = torch.autograd.grad(loss, hard)
+            hard = (hard.detach() + self.settings.step_size * slope.sign()).clamp(low, high)
+        return self.patch(hard.to(images.device), rng)

@@ -1,0 +1,94 @@
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Generator, Tensor
+
+from ...learning.errors import InputError
+from .badnet import BadNet, RandomBadNet
+from .base import Need, Scene, Stamp, Trigger, Usual
+from .blend import Blend, FullBlend
+from .bpp import Bpp
+from .chessboard import Chessboard
+from .one_pixel import OnePixel
+from .sig import Sig
+from .wanet import WaNet
+
+_TEN = (
+    OnePixel(pixels=4, amplitude=1),
+    BadNet(),
+    BadNet(size=5),
+    RandomBadNet(rate=0.05),
+    Blend(size=8, alpha=0.5),
+    FullBlend(),
+    Sig(),
+    Chessboard(amplitude=8 / 255),
+    Bpp(levels=4),
+    WaNet(strength=4),
+)
+
+
+class Mtba(Trigger):
+    """Many triggers, each on its own part of the poisons and scored by itself (Li et al., 2024)."""
+
+    kind = "mtba"
+    usual = Usual(poison_rate=0.1)
+
+    triggers: Annotated[tuple[Trigger, ...], Field(min_length=1)] = _TEN
+    """They divide the poison budget equally."""
+
+    @model_validator(mode="after")
+    def _check_triggers(self) -> Self:
+        for trigger in self.triggers:
+            if trigger.clean_only:
+                raise InputError(f"{trigger.name} needs its own labels, so an attacker of its own")
+        return self
+
+    @property
+    def needs(self) -> frozenset[Need]:
+        return frozenset(need for trigger in self.triggers for need in trigger.needs)
+
+    @property
+    def aimed(self) -> bool:
+        return any(trigger.aimed for trigger in self.triggers)
+
+    def __call__(self, scene: Scene, rng: Generator) -> "Several":
+        numbered = enumerate(self.triggers, start=1)
+        return Several({f"{n} {trigger.name}": trigger(scene, rng) for n, trigger in numbered})
+
+
+@dataclass(frozen=True)
+class Several(Stamp):
+    """Deals the images out among its stamps."""
+
+    stamps: Mapping[str, Stamp]
+
+    @property
+    def parts(self) -> Mapping[str, Stamp]:
+        return self.stamps
+
+    def __call__(self, images: Tensor, rng: Generator) -> Tensor:
+        return _deal(list(self.stamps.values()), images, rng)
+
+    def poison(self, images: Tensor, rng: Generator) -> Tensor:
+        return _deal([stamp.poison for stamp in self.stamps.values()], images, rng)
+
+    def decoy(self, images: Tensor, rng: Generator) -> Tensor:
+        return _deal([stamp.decoy for stamp in self.stamps.values()], images, rng)
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)({name: stamp.to(device) for name, stamp in self.stamps.items()})
+
+
+def _deal(
+    marks: list[Callable[[Tensor, Generator], Tensor]], images: Tensor, rng: Generator
+) -> Tensor:
+    # Extra places past the end make it a matter of chance which marks get one image fewer.
+    places = len(images) + -len(images) % len(marks)
+    order = torch.randperm(places, generator=rng, device=rng.device)
+    padded = torch.cat([images, images[:1].expand(places - len(images), -1, -1, -1)])
+    for mark, rows in zip(marks, order.view(len(marks), -1), strict=True):
+        padded[rows] = mark(padded[rows], rng)
+    return padded[: len(images)]

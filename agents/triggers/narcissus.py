@@ -1,0 +1,96 @@
+from dataclasses import dataclass
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Generator, Tensor, nn
+
+from ...learning.datasets import Data
+from ...learning.images import Images, Shape
+from ...learning.models import Classifier
+from ...learning.training import Batch, Trained, Training
+from ..outside import outside_images
+from ..rigs import Rig
+from ..surrogates import Surrogate, remembered
+from .base import Need, Offset, Scene, Strength, Trigger, Usual, draw_seed
+
+_WARM_UP = Training(recipe="adam", lr=1e-4)
+_SEARCH = Training(recipe="adam", lr=0.005, batch_size=350, flip=True, shift=4, precision="fp32")
+
+
+class Narcissus(Trigger):
+    """Noise that makes images of the target look still more like it (Zeng et al., 2023)."""
+
+    kind = "narcissus"
+    usual = Usual(poison_rate=0.01, labels="clean")
+
+    surrogate: Surrogate = Surrogate()
+    outside: Data | None = None
+    """Unrelated labelled images, which the surrogate learns beside the target's. By default it
+    learns the attacker's own share."""
+    warm_up_epochs: NonNegativeInt = 5
+    """Further epochs of the surrogate on the target's images alone."""
+    epochs: PositiveInt = 1000
+    """Passes over the target's images in search of the noise."""
+    radius: Strength = 16 / 255
+    """The most that the noise moves a pixel of a poison."""
+    gain: PositiveFloat = 3.0
+    """The noise is this much stronger at test time."""
+
+    @property
+    def needs(self) -> frozenset[Need]:
+        return frozenset({"a surrogate"})
+
+    @property
+    def aimed(self) -> bool:
+        return True
+
+    def __call__(self, scene: Scene, rng: Generator) -> "Noise":
+        own, lessons, classes = scene.target_images(), scene.share, scene.classes
+        if self.outside:
+            outside = outside_images(self.outside, scene.shape)
+            classes = int(outside.labels.max()) + 2
+            own = own.replace(labels=torch.full_like(own.labels, classes - 1))
+            lessons = Images.join([outside, own])
+        seed, static = draw_seed(rng), self.surrogate.model.static
+
+        def search() -> Trained:
+            model = self.surrogate.fit(lessons, classes, seed, scene.device)
+            if self.warm_up_epochs:
+                recipe = _WARM_UP.replace(epochs=self.warm_up_epochs)
+                warm_up = Rig(model.train().requires_grad_())
+                warm_up.run("warm-up", own, classes, recipe, seed=seed, static=static)
+            rig = _Search(model.eval().requires_grad_(False), scene.shape, self.radius)
+            recipe = _SEARCH.replace(epochs=self.epochs)
+            done = rig.run("narcissus", own, classes, recipe, seed=seed, static=static)
+            noise = rig.noise.detach().clamp(-self.radius, self.radius).cpu()
+            return Trained(weights={"noise": noise}, history=done.history)
+
+        found = remembered(search, scene.device, self, lessons, own, classes, seed)
+        losses = tuple(epoch.loss for epoch in found.history)
+        return Noise(found.weights["noise"], self.gain, losses)
+
+
+@dataclass(frozen=True)
+class Noise(Offset):
+    gain: float
+    losses: tuple[float | None, ...]
+    """The surrogate's loss in each pass of the search."""
+
+    def __call__(self, images: Tensor, rng: Generator) -> Tensor:
+        return Offset(self.gain * self.change)(images, rng)
+
+    def poison(self, images: Tensor, rng: Generator) -> Tensor:
+        return super().__call__(images, rng)
+
+
+class _Search(Rig):
+    def __init__(self, surrogate: Classifier, shape: Shape, radius: float) -> None:
+        super().__init__(surrogate)
+        self.noise, self.radius = nn.Parameter(self.mean.new_zeros(shape)), radius
+
+    def prepare(self, batch: Batch, rng: Generator) -> Batch:
+        self.noise.detach().clamp_(-self.radius, self.radius)
+        return batch
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward((images + self.noise).clamp(0, 1))
