@@ -74,7 +74,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> 
         name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
     }
-    write_atomically(path, safetensors.torch.save(copies, metadata))
+    write_atomically(path, safetensors.torch.save(copies, metadata or None))
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

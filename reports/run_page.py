@@ -12,7 +12,6 @@ from .tables import Table
 
 
 def write(result: Result, path: str | Path | None = None) -> Path:
-    """Write the report, by default into the result's folder, and return its path."""
     path = path or (result.folder and result.folder / "report.html")
     if path is None:
         raise InputError("this result has no folder, so give the report a path")
