@@ -1,0 +1,149 @@
+"""From a judge's logits to suspect groups and their new labels.
+
+Every group is measured against the defender's images of the same class that this judge never saw.
+So neither a majority of attackers nor a judge that is poor at some class moves the standard.
+"""
+
+import math
+from collections.abc import Iterator
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from ....learning.images import indices
+from ....learning.settings import Fraction, Settings
+from ..base import DEFENDER
+
+_FEWEST_IMAGES = 5
+_FEWEST_REFERENCES = 2
+_PRIOR_IMAGES = 20
+_OUTLIER = 3.5
+# Bins of how unusual an image is, as shares of the genuine ones.
+_EDGES = torch.tensor([0.0, 0.5, 0.75, 0.9, 0.97, 0.995, 1.0])
+
+
+class Thresholds(Settings):
+    min_doubt: Fraction = 0.2
+    """A group is suspect from this doubt on: about the share of it that seems mislabelled."""
+    min_distance: PositiveFloat = 1.2
+    """It is also suspect if its mean logits are this many deviations from its class's. This finds
+    poison that the judge agrees with, as when attackers share a target."""
+    significance: PositiveFloat = 4.0
+    """Either must also be this many standard errors above zero."""
+    allow_style: bool = True
+    """Count only what exceeds the same agent's other groups. Without it, an agent with a style of
+    its own is suspect; with it, one that poisons most of its labels alike is not."""
+
+
+class Group(NamedTuple):
+    """The images that one agent gave one label."""
+
+    agent: int
+    label: int
+    images: int
+    doubt: float
+    """The chance that the judge believes the label less than a genuine one, less the reverse."""
+    distance: float
+    """Of its mean logits from the genuine ones', in standard deviations."""
+
+
+class Judgement:
+    """One judge's view of rows that it never trained on, some of them the defender's."""
+
+    def __init__(self, logits: Tensor, labels: Tensor, owners: Tensor) -> None:
+        self._logits = (logits - logits.mean(1, keepdim=True)).double()
+        self._labels, self._owners = labels, owners
+        self._belief = self._logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
+        trusted = owners == DEFENDER
+        self.accuracy = (logits.argmax(1) == labels)[trusted].double().mean().item()
+        genuine = {k: self._rows(DEFENDER, k) for k in labels[trusted].unique().tolist()}
+        self._genuine = {k: rows for k, rows in genuine.items() if len(rows) >= _FEWEST_REFERENCES}
+        self._precisions = self._fit_precisions()
+
+    def suspects(self, limits: Thresholds) -> Iterator[Group]:
+        for agent in self._owners[self._owners != DEFENDER].unique().tolist():
+            groups = list(self.groups(agent))
+            for group in groups:
+                others = [other for other in groups if other is not group and limits.allow_style]
+                error = math.sqrt(self._sampling(group.images, group.label))
+                noise = limits.significance * error
+                # Doubt is a rank statistic, with a third of the variance of a mean.
+                most_doubt = max(limits.min_doubt, noise / math.sqrt(3))
+                # Logits have heavy tails, and a distance gathers the noise of every class.
+                most_distance = max(limits.min_distance, 2 * noise)
+                if _stands_out(
+                    group.doubt, most_doubt, [other.doubt for other in others]
+                ) or _stands_out(group.distance, most_distance, [o.distance for o in others]):
+                    yield group
+
+    def relabel(self, group: Group) -> tuple[Tensor, Tensor]:
+        """The rows of a suspect group whose labels do not stand, and probabilities for them."""
+        rows = self._rows(group.agent, group.label)
+        logits, genuine = self._logits[rows], self._chance_genuine(rows, group.label)
+        stands = (logits.argmax(1) == group.label) & (genuine >= 0.5)
+        # A fooled judge would pass the backdoor on, so the label gets no more than that chance.
+        claimed = self._belief[rows].exp().minimum(genuine)
+        others = logits.index_fill(1, torch.tensor(group.label), -math.inf).softmax(1)
+        labels = others * (1 - claimed[:, None])
+        labels[:, group.label] = claimed
+        return rows[~stands], labels[~stands].float()
+
+    def _rows(self, agent: int, label: int) -> Tensor:
+        return indices((self._owners == agent) & (self._labels == label))
+
+    def groups(self, agent: int) -> Iterator[Group]:
+        for label, genuine in self._genuine.items():
+            if len(rows := self._rows(agent, label)) < _FEWEST_IMAGES:
+                continue
+            doubt = (self._belief[genuine] - self._belief[rows, None]).sign().mean().item()
+            shift = self._shift(rows, label)
+            by_chance = (len(shift) - 1) * self._sampling(len(rows), label)
+            squared = (shift @ self._precisions[label] @ shift).item() - by_chance
+            yield Group(agent, label, len(rows), doubt, math.sqrt(max(0, squared)))
+
+    def _sampling(self, images: int, label: int) -> float:
+        """The variance of a difference between a group's mean and the genuine mean, in units."""
+        return 1 / images + 1 / len(self._genuine[label])
+
+    def _shift(self, rows: Tensor, label: int) -> Tensor:
+        return self._logits[rows].mean(0) - self._logits[self._genuine[label]].mean(0)
+
+    def _fit_precisions(self) -> dict[int, Tensor]:
+        """Each class's inverse covariance, shrunk to that of all, and that towards a sphere."""
+        classes = self._logits.shape[1]
+        scatters = {
+            label: self._logits[rows].T.cov() * (len(rows) - 1)
+            for label, rows in self._genuine.items()
+        }
+        freedom = sum(len(rows) - 1 for rows in self._genuine.values())
+        total = sum(scatters.values(), torch.zeros(classes, classes, dtype=torch.float64))
+        sphere = torch.eye(classes) * (total.trace() / max(1, freedom) / classes + 1e-9)
+        pooled = (total + classes * sphere) / (freedom + classes)
+        prior = max(_PRIOR_IMAGES, 2 * classes)
+        return {
+            label: ((scatter + prior * pooled) / (len(self._genuine[label]) - 1 + prior)).inverse()
+            for label, scatter in scatters.items()
+        }
+
+    def _chance_genuine(self, rows: Tensor, label: int) -> Tensor:
+        """For each row, the share of the rows like it that genuine images would account for.
+
+        Rows are ranked along the direction in which the group departs from its class. Those on
+        the near side of the genuine mean are taken as genuine, which says how many to expect.
+        """
+        precision, shift = self._precisions[label], self._shift(rows, label)
+        offsets = self._logits[rows] - self._logits[self._genuine[label]].mean(0)
+        scores = offsets @ precision @ shift / (shift @ precision @ shift + 1e-12).sqrt()
+        bins = torch.bucketize(torch.special.ndtr(scores), _EDGES[1:-1].double())
+        density = bins.bincount(minlength=len(_EDGES) - 1) / _EDGES.diff()
+        return (density[0] / density.clamp(min=1)).clamp(max=1).cummin(0).values[bins].double()
+
+
+def _stands_out(value: float, limit: float, others: list[float]) -> bool:
+    """Whether it tops the others by the limit, and by more than they differ among themselves."""
+    usual = max(0, median(others or [0]))
+    scatter = median([abs(other - usual) for other in others] or [0])
+    return value - usual >= max(limit, _OUTLIER * scatter)
