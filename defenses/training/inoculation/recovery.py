@@ -10,8 +10,9 @@ from ....learning.progress import progress
 from .leads import Scout, codings
 from .templates import Background, Template, brightness
 
-# The share of the supposed carriers that must agree, in each round. A lead has many bystanders.
-_AGREEING = (0.6, 0.85, 0.85)
+# The share of the supposed carriers that must agree, in each round. A lead has many bystanders;
+# in the end, only a trigger holds for nearly all, where a shape that they share has exceptions.
+_AGREEING = (0.6, 0.85, 0.97, 0.97)
 _MAX_CHANCE = 1e-9
 _MIN_LIFT = 5.0
 

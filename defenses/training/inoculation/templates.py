@@ -15,6 +15,8 @@ _SAMPLE = 96
 _STILL = 0.45
 # A value is uncommon if less than this share of every class has it there.
 _COMMON = 0.6
+# Values count as alike within this many standard deviations at most.
+_BULK = 1.45
 _PRIOR_IMAGES = 10
 _MIN_EVIDENCE = 12.0
 # In standard deviations. JPEG smears the surrounding colour into a trigger, but not the brightness.
@@ -87,6 +89,8 @@ class Background:
         """The pixels, if any, at which a share `agreeing` of the rows has one uncommon value."""
         sample = take(pixels, rows[:_SAMPLE])
         centre, spread = _agreement(brightness(sample).flatten(1), agreeing)
+        deviations = NormalDist().inv_cdf((1 + agreeing) / 2)
+        spread = (spread * min(1, _BULK / deviations)).round().short()
         places = indices(spread < _STILL * spread.float().quantile(0.95))
         low = (centre - spread).clamp(min=0).long()
         high = (centre + spread).clamp(max=255).long()
@@ -100,9 +104,8 @@ class Background:
             return None
         places, rarity = places[rare], -usual[rare].log()
         centre, spread = _agreement(_tones(sample, places), agreeing)
-        deviation = spread / NormalDist().inv_cdf((1 + agreeing) / 2)
         slack = torch.tensor([_BRIGHTNESS_SLACK] + [_COLOUR_SLACK] * pixels.shape[3])
-        return Template(places, rarity / rarity.sum(), centre, slack * deviation + 1)
+        return Template(places, rarity / rarity.sum(), centre, slack * spread / deviations + 1)
 
     def _usual(self, places: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
         """The share of images with such a brightness, in the class that has it most.
