@@ -53,12 +53,12 @@ class _Maximiser(Search):
         step = partial(_released_step if released else _published_step, objective, rate)
         steps += released  # its statistic comes from a pass after the last step
         states = (_start(target, starts, case, rng) for target in range(case.classes))
+        together = objective.batch_size // starts
         if self.finalists and self.finalists < starts and (heat := steps // 5):
-            together = objective.batch_size // starts
             states = solve(step, states, case, steps=heat, side_by_side=together)
             states = map(partial(_keep_best, self.finalists), states)
-            starts, steps = self.finalists, steps - heat
-        return solve(step, states, case, steps=steps, side_by_side=objective.batch_size // starts)
+            steps, together = steps - heat, objective.batch_size // self.finalists
+        return solve(step, states, case, steps=steps, side_by_side=together)
 
 
 def _start(target: int, starts: int, case: Case, rng: Generator) -> State:
