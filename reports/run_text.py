@@ -9,6 +9,7 @@ from ..simulator.results import Result
 from .tables import MISSING, Table, counted, percent
 
 _WORKING_ATTACK = 0.5
+_HEAVY_LOSS = 0.1
 
 
 def named(classes: Iterable[int], names: Sequence[str]) -> str:
@@ -101,21 +102,25 @@ def _outcome(result: Result) -> Iterator[str]:
     if not attackers:
         yield "Nobody attacked."
         return
+    yield _winner(result)
     success = percent(mean(each.asr for each in attackers))
-    if len(attackers) == 1:
-        goal = named(attackers[0].targets, result.classes)
-        side, effect = (
-            "attacker",
-            f"The trigger sends {success} of its source images to class {goal}",
-        )
-    else:
-        side, effect = "attackers", f"On average a trigger works on {success} of images"
-    payoff = result.defender_payoff
-    winner = "defender" if payoff >= 0.5 else side
-    yield f"The {winner} won, by a payoff of {max(payoff, 1 - payoff):.2f} to {min(payoff, 1 - payoff):.2f}."
+    effect = f"On average a trigger works on {success} of images"
+    if len(attackers) == 1 and (target := attackers[0].target) is not None:
+        effect = f"The trigger sends {success} of images to class {result.classes[target]}"
     if (twin := mean(each.control_asr for each in attackers)) is not None:
         effect += f", against {percent(twin)} on a twin that never saw it"
     yield f"{effect}."
+
+
+def _winner(result: Result) -> str:
+    payoff = result.defender_payoff
+    if payoff < 0.5:
+        side = "attacker" if len(result.attackers) == 1 else "attackers"
+        return f"The {side} won, by a payoff of {1 - payoff:.2f} to {payoff:.2f}."
+    # Payoffs ignore accuracy, so a defense that ruins the model would read as a plain win.
+    lost = (result.control_accuracy or 0) - result.clean_accuracy
+    price = f", but lost {100 * lost:.0f} points of accuracy" if lost >= _HEAVY_LOSS else ""
+    return f"The defender won, by a payoff of {payoff:.2f} to {1 - payoff:.2f}{price}."
 
 
 def _defense(result: Result) -> Iterator[str]:
