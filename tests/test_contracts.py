@@ -43,6 +43,18 @@ def test_what_is_no_usable_trigger_is_named(given, message):
         check_trigger(given)
 
 
+def test_a_library_that_draws_when_imported_is_not_held_against_its_user(tmp_path, monkeypatch):
+    (tmp_path / "restless.py").write_text("import random; random.random()", encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    class Importing(BadNet):
+        def __call__(self, scene, rng):
+            __import__("restless")
+            return super().__call__(scene, rng)
+
+    check_trigger(Importing, shapes=SMALL)
+
+
 def test_settings_must_survive_json():
     class Called(BadNet):
         then: object = print

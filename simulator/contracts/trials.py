@@ -1,6 +1,7 @@
 """What every check shares: made-up images, and the rules that hold for all methods."""
 
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -79,7 +80,10 @@ def require(holds: Any, fault: str) -> None:
 def harmless(call: Callable[[], T], **inputs: Any) -> T:
     """The call's result, if it left its inputs and the global generators alone."""
     before, states = {name: _content(value) for name, value in inputs.items()}, _global_states()
+    imported = len(sys.modules)
     result = call()
+    if len(sys.modules) > imported and _global_states() != states:
+        states, result = _global_states(), call()  # some libraries draw when first imported
     for name, value in inputs.items():
         require(_content(value) == before[name], f"it changed the {name} it was given; use a copy")
     for name, state in _global_states().items():

@@ -36,10 +36,11 @@ def _check(trigger: Trigger, device: torch.device, shape: Shape) -> None:
     images = to_float(share.pixels[: 2 * CLASSES].to(device))
 
     def stamped() -> list[Tensor]:
-        stamp = trigger(Scene(share, CLASSES, target=0), generator(0, "trigger"))
+        stamp = trigger(Scene(share, CLASSES, 0, device), generator(0, "trigger"))
         require(isinstance(stamp, Stamp), f"it should return a Stamp, not {type(stamp).__name__}")
-        uses = (stamp, images), (stamp.poison, images), (stamp.cover, images), (stamp, images[:1])
-        return [marked(*use) for use in uses]
+        stamp = stamp.to(device)
+        marks = stamp, stamp.poison, stamp.cover, stamp.decoy
+        return [marked(mark, batch) for mark in marks for batch in (images, images[:1])]
 
     def marked(mark: Any, batch: Tensor) -> Tensor:
         result = harmless(partial(mark, batch, generator(0, "stamp", device=device)), images=batch)
