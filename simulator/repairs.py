@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import Field, InstanceOf
 from torch import nn
 
@@ -130,10 +129,7 @@ def _measure(model: Classifier, images: Images, evidence: Sequence[Evidence]) ->
 
     def flip_rate(proof: Evidence) -> float | None:
         answers = infer(model, images.pixels, read=lambda batch: model(proof.stamp(batch)))
-        sources = images.labels != proof.target
-        if proof.sources:
-            sources = torch.isin(images.labels, torch.tensor(proof.sources))
-        return share(answers.argmax(1)[sources] == proof.target)
+        return share(answers.argmax(1)[proof.is_source(images.labels)] == proof.target)
 
     accuracy = share(infer(model, images.pixels).argmax(1) == images.labels)
     return Measures(clean_accuracy=accuracy, flip_rates=tuple(map(flip_rate, evidence)))

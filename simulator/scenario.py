@@ -8,7 +8,7 @@ import torch
 from pydantic import PositiveInt, field_validator, model_validator
 
 from ..agents import Attackers
-from ..defenses.detectors import Detector, MmbdCso
+from ..defenses.detectors import Auto, Detector
 from ..defenses.repair import Repair, Unlearning
 from ..defenses.training import Defense, NoDefense
 from ..learning.datasets import Data
@@ -21,7 +21,7 @@ from .protocols import Pooled, Protocol
 
 
 class Audit(Settings):
-    detectors: tuple[Detector, ...] = (MmbdCso(),)
+    detectors: tuple[Detector, ...] = (Auto(),)
     """An empty list skips the audit."""
     repeats: PositiveInt = 1
     """Runs of each detector, from different seeds."""
@@ -41,18 +41,17 @@ class Scenario(Settings):
     repair: Repair | None = None
     """Applied after the audit, and before anything is scored. An empty table means unlearning."""
 
-    @field_validator("model", "protocol", mode="before")
-    @classmethod
-    def _default_kind(cls, given: Any, info: Any) -> Any:
-        default = cls.model_fields[info.field_name].default
-        return {"kind": default.kind} | given if isinstance(given, dict) else given
-
     @field_validator("repair", mode="before")
     @classmethod
     def _default_repair(cls, given: Any) -> Any:
         if given in ("none", {"kind": "none"}):  # TOML has no null for a study's grid to use
             return None
         return {"kind": Unlearning.kind} | given if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _check_protocol(self) -> Self:
+        self.protocol.check(self)
+        return self
 
     @model_validator(mode="after")
     def _check_repair(self) -> Self:

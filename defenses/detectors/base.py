@@ -65,6 +65,12 @@ class Evidence(Settings):
     def stamp(self, images: Tensor) -> Tensor:
         return (images * (1 - self.mask.to(images)) + self.pattern.to(images)).clamp(0, 1)
 
+    def is_source(self, labels: Tensor) -> Tensor:
+        """Which images it is meant to flip."""
+        if self.sources is None:
+            return labels != self.target
+        return (labels[:, None] == labels.new_tensor(self.sources)).any(1)
+
 
 class Finding(Settings):
     verdict: Verdict

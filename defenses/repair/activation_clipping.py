@@ -12,6 +12,8 @@ from ...learning.models import Classifier
 from ...learning.models.ceilings import set_ceiling
 from ...learning.progress import progress
 from ...learning.seeds import generator
+from ...learning.settings import Fraction
+from ..detectors.adam import Adam
 from ..detectors.tracing import Point, Trace
 from .base import Patient, Repair
 
@@ -27,6 +29,8 @@ class ActivationClipping(Repair):
 
     It needs no trigger and leaves the weights alone, but adds a `ceiling` to each clipped layer.
     The paper's 50 epochs over 500 images are 150 steps here, however many images there are.
+    The paper keeps the last ceilings, which can ruin a model with small activations; this keeps
+    the last that left most of a batch rightly classified.
     """
 
     kind = "activation-clipping"
@@ -40,33 +44,36 @@ class ActivationClipping(Repair):
     """The first weight of the ceilings' norms against the change in the logits."""
     steps: PositiveInt = 150
     lr: PositiveFloat = 0.1
+    least_accuracy: Fraction = 0.8
+    """Ceilings that get less of a batch right are not kept; 0 is the paper's rule."""
 
     def __call__(self, patient: Patient, seed: int) -> None:
         model, rng = patient.model.requires_grad_(False), generator(seed, "clipping")
         clean, logits = self._recognised(model, patient.clean, rng)
-        ceilings = []
-        for point in _stage_ends(model, to_float(clean.pixels[:1]))[: self.layers]:
+        points, ceilings = _stage_ends(model, to_float(clean.pixels[:1]))[: self.layers], []
+        for point in points:
             shape = (point.shape[1], 1, 1) if len(point.shape) == 4 else (point.shape[-1],)
-            ceilings.append(logits.new_full(shape, self.start, requires_grad=True))
+            ceilings.append(logits.new_full(shape, self.start))
             set_ceiling(point.layer, ceilings[-1])
 
-        optimizer, penalty = torch.optim.Adam(ceilings, self.lr), self.penalty
+        optimizer, penalty = Adam(ceilings, self.lr), self.penalty
         size = max(_SMALLEST_BATCH, _BATCH_PIXELS // (clean.shape.height * clean.shape.width))
         reviews = {round(share * self.steps) for share in _REVIEWS}
+        kept = [torch.full_like(ceiling, torch.inf) for ceiling in ceilings]
         for step in progress("Clipping", range(self.steps)):
             if step in reviews:
                 hits = infer(model, clean.pixels).argmax(1) == clean.labels.cpu()
                 penalty *= _ADJUSTMENT ** (1 if hits.float().mean() >= _KEPT_ACCURACY else -1)
             rows = torch.randperm(len(clean), generator=rng)[:size].to(logits.device)
             with torch.enable_grad():
-                change = nn.functional.mse_loss(
-                    model(to_float(take(clean.pixels, rows))), logits[rows]
-                )
-                (change + penalty * sum(ceiling.norm() for ceiling in ceilings)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        for ceiling in ceilings:
-            ceiling.requires_grad_(False)
+                clipped = model(to_float(take(clean.pixels, rows)))
+                change = nn.functional.mse_loss(clipped, logits[rows])
+                accuracy = (clipped.argmax(1) == clean.labels[rows]).float().mean()
+                for last, ceiling in zip(kept, ceilings, strict=True):
+                    last.copy_(ceiling.detach().where(accuracy >= self.least_accuracy, last))
+                optimizer.minimise(change + penalty * sum(each.norm() for each in ceilings))
+        for point, ceiling in zip(points, kept, strict=True):
+            set_ceiling(point.layer, ceiling)
 
     def _recognised(
         self, model: Classifier, clean: Images, rng: torch.Generator

@@ -1,97 +1,108 @@
-"""Fine-tuning on the recovered triggers with the right answers."""
+"""Fine-tuning a model to answer triggered images as it answers clean ones."""
 
 import math
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Generator, Tensor, nn
+from tqdm import tqdm
 
+from ...learning.images import Images, to_float, to_pixels
 from ...learning.inference import infer
 from ...learning.models import Classifier
 from ...learning.packing import Array
+from ...learning.progress import progress
+from ...learning.seeds import generator
 from ...learning.settings import Fraction
-from ...learning.training import Batch, Job, LossTerm, Training, Transform
+from ...learning.training import Batch, Job, LossTerm, Training, Watcher
+from ...learning.training.batches import mirror_half, shift
 from ...learning.training.loop import fit
-from ..detectors import Evidence
 from .base import Patient, Repair
+
+_LARGE_IMAGE = 96 * 96
+_POOL_BYTES = 128 << 20
 
 
 class Unlearning(Repair):
-    """Fine-tunes on clean images stamped with the recovered triggers (Wang et al., 2019)."""
+    """Fine-tunes on clean images stamped with the recovered triggers (Wang et al., 2019).
+
+    The paper runs SGD over thousands of images and their labels, a fifth of them stamped. To make
+    do with ten a class, this one learns the model's own logits for shifted and mirrored copies of
+    them, and leaves BatchNorm's statistics as they are.
+    """
 
     kind = "unlearning"
     needs_trigger = True
 
-    steps: PositiveInt = 100
-    batch_size: PositiveInt = 32
-    lr: PositiveFloat = 3e-4
+    steps: PositiveInt = 125
+    batch_size: PositiveInt | None = None
+    """By default 32, or 8 for images above 96 pixels."""
+    rate: PositiveFloat = 0.02
+    """Adam's peak learning rate, as a share of the model's typical weight."""
     stamped_share: Fraction = 0.5
-    anchor: NonNegativeFloat = 1.0
-    jitter: float = 0.0
-    noise: float = 0.0
+    """The copies that carry a trigger."""
+    anchor: NonNegativeFloat = 10.0
+    """The weight of the squared change in the logits, relative to their variance."""
 
     def __call__(self, patient: Patient, seed: int) -> None:
-        model, clean = patient.model, patient.clean
-        batches = math.ceil(len(clean) / self.batch_size)
-        training = Training(
-            epochs=math.ceil(self.steps / batches),
-            batch_size=self.batch_size,
-            lr=self.lr,
-            weight_decay=0,
-            precision="fp32",
-            threads=1,
+        model, clean, device = patient.model, patient.clean, patient.clean.labels.device
+        size = self.batch_size or (8 if math.prod(clean.shape[1:]) > _LARGE_IMAGE else 32)
+        epochs = min(
+            self.steps, math.ceil(self.steps * size * math.prod(clean.shape) / _POOL_BYTES)
         )
-        logits = infer(model, clean.pixels).to(clean.labels.device)
+        rng = generator(seed, "unlearning", device=device)
+        pool = Images.join(_copies(clean, size, rng) for _ in range(self.steps // epochs))
+        logits = infer(model, pool.pixels).to(device)
+        stamped = torch.randperm(len(pool), generator=rng, device=device)
+        stamped = stamped[: round(self.stamped_share * len(pool))]
+        for turn, proof in enumerate(patient.evidence):
+            rows = stamped[turn :: len(patient.evidence)]
+            pool.pixels[rows] = to_pixels(proof.stamp(to_float(pool.pixels[rows])))
+
         job = Job(
             name="repair",
             labels=logits.softmax(1),
-            transforms=(
-                _Stamp(
-                    evidence=patient.evidence,
-                    share=self.stamped_share,
-                    jitter=self.jitter,
-                    noise=self.noise,
-                ),
-            ),
-            losses=(_Anchor(logits=logits, weight=self.anchor),),
+            losses=(_Anchor(logits=logits, weight=self.anchor / float(logits.var(1).mean())),),
         )
-        fit(model.requires_grad_(), job, clean, patient.classes, training, seed=seed)
+        training = Training(
+            epochs=epochs,
+            batch_size=size,
+            lr=self.rate * _typical_weight(model),
+            weight_decay=0,
+            precision="fp32",
+            threads=torch.get_num_threads(),
+        )
+        with progress("Unlearning", total=epochs) as bar:
+            model.requires_grad_()
+            fit(model, job, pool, patient.classes, training, seed=seed, watcher=_Shown(bar))
 
 
-class _Stamp(Transform):
-    kind = "recovered-triggers"
+def _copies(clean: Images, count: int, rng: Generator) -> Images:
+    """They need not keep their labels, since the model gives its own."""
+    drawn = clean[torch.randint(len(clean), (count,), generator=rng, device=rng.device)]
+    moved = shift(mirror_half(to_float(drawn.pixels)), min(clean.shape[1:]) // 8, rng)
+    return drawn.replace(pixels=to_pixels(moved))
 
-    evidence: tuple[Evidence, ...]
-    share: float
-    jitter: float
-    noise: float
 
-    def __call__(self, batch: Batch, rng: Generator) -> Batch:
-        images = batch.images.clone()
-        n = round(len(images) * self.share)
-        for i in range(n):
-            e = self.evidence[i % len(self.evidence)]
-            m, p = e.mask, e.pattern
-            if self.noise:
-                a = torch.rand((), generator=rng) * self.noise
-                p = torch.lerp(p, m * torch.rand(p.shape, generator=rng), a)
-            j = int(self.jitter)
-            if j and i % 2:
-                s = torch.randint(-j, j + 1, (2,), generator=rng).tolist()
-                m, p = m.roll(s, (1, 2)), p.roll(s, (1, 2))
-            images[i] = (images[i] * (1 - m) + p).clamp(0, 1)
-        return batch._replace(images=images)
+def _typical_weight(model: nn.Module) -> float:
+    spreads = [weight.detach().std() for weight in model.parameters() if weight.ndim > 1]
+    return float(torch.stack(spreads).nanmedian())
 
 
 class _Anchor(LossTerm):
     kind = "logit-anchor"
 
     logits: Array
-    weight: float
+    """For each row of the pool."""
+    weight: NonNegativeFloat
 
     def __call__(self, model: Classifier, batch: Batch, logits: Tensor) -> Tensor:
-        return (
-            self.weight
-            * nn.functional.mse_loss(logits, self.logits[batch.rows])
-            / self.logits.var()
-        )
+        return self.weight * nn.functional.mse_loss(logits, self.logits[batch.rows])
+
+
+class _Shown(Watcher):
+    def __init__(self, bar: tqdm) -> None:
+        self._bar = bar
+
+    def step(self, epochs: float) -> None:
+        self._bar.update(min(epochs, self._bar.total - self._bar.n))
