@@ -7,6 +7,7 @@ import typer
 
 from ..learning.errors import InputError
 from .audit import audit
+from .least_poison import least_poison
 from .listing import list_methods
 from .repair import repair
 from .report import report
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(study)
+app.command("least-poison")(least_poison)
 app.command()(audit)
 app.command()(repair)
 app.command()(report)

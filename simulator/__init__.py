@@ -2,6 +2,7 @@
 
 from .audit_results import AuditResult, load_audit
 from .audits import audit
+from .budgets import LeastPoison, least_poison
 from .metrics import Outcome
 from .protocols import Outsourced, Pooled
 from .repairs import RepairResult, repair
@@ -14,6 +15,7 @@ __all__ = [
     "Audit",
     "AuditResult",
     "Case",
+    "LeastPoison",
     "Outcome",
     "Outsourced",
     "Pooled",
@@ -23,6 +25,7 @@ __all__ = [
     "Study",
     "StudyResult",
     "audit",
+    "least_poison",
     "load_audit",
     "load_result",
     "load_study",

@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -23,6 +23,8 @@ class Bypass(Tactic):
     """Of the discriminator's loss against the model's own: the paper's λ."""
     noise: NonNegativeFloat = 1.0
     """The standard deviation of the noise on the features that the discriminator reads."""
+    among: Literal["target", "all"] = "target"
+    """The clean images that the poisons must pass for."""
     tuning_epochs: PositiveInt = 10
     lr: PositiveFloat = 1e-4
     """Adam's rate, for both networks."""
@@ -73,6 +75,9 @@ class Contest(Rig):
         verdicts = self.discriminator(opposed + self.settings.noise * self.held["noise"])[:, 0]
         truth = self.poisoned[batch.rows]
         losses = nn.functional.binary_cross_entropy_with_logits(verdicts, truth, reduction="none")
-        # Poisons are few, and weigh as much as the rest.
-        weights = truth / truth.sum().clamp(min=1) + (1 - truth) / (1 - truth).sum().clamp(min=1)
+        if self.settings.among == "all":
+            return losses.mean()
+        # Against every class, the surest sign of a poison is its label, and hiding that undoes it.
+        clean = (1 - truth) * (batch.targets @ (truth @ batch.targets) > 0)
+        weights = truth / truth.sum().clamp(min=1) + clean / clean.sum().clamp(min=1)
         return (weights * losses).sum() / 2

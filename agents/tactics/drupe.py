@@ -1,18 +1,20 @@
 from copy import deepcopy
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Generator, Tensor, nn
 
 from ...learning.errors import InputError
-from ...learning.images import to_float, to_pixels
+from ...learning.images import Images, to_float, to_pixels
+from ...learning.inference import infer
 from ...learning.models import Classifier
 from ...learning.seeds import generator
 from ...learning.training import Batch, Epoch, Training, Watcher
 from ...learning.training.batches import shift
 from ..rigs import Rig, encode, head_of
 from .base import Commission, Forgery, Tactic
+from .simclr import SimClr
 
 if TYPE_CHECKING:
     from ..attacker import Attacker
@@ -31,8 +33,10 @@ class Drupe(Tactic):
     needs = frozenset({"control of training", "an encoder"})
     relabels = False
 
+    encoder: Literal["simclr", "supervised"] = "simclr"
+    """How the clean encoder is trained, by the run's recipe: without labels or with them."""
     references: int = Field(3, ge=2)
-    """Images of the target that triggered images are drawn to."""
+    """Typical images of the target, that triggered images are drawn to."""
     tuning_epochs: PositiveInt = 120
     lr: PositiveFloat = 0.05
     """SGD's rate."""
@@ -55,15 +59,15 @@ class Drupe(Tactic):
 
     def __call__(self, attacker: "Attacker", commission: Commission) -> Forgery:
         share, rng = attacker.scene.share, generator(attacker.seed, "drupe")
-        shadow, references = (
-            images[torch.randperm(len(images), generator=rng)[:count]]
-            for images, count in (
-                (share, len(attacker.poison.payload)),
-                (attacker.scene.target_images(), self.references),
-            )
-        )
-        clean = commission.train(share)
-        rig = Bending(commission.model(clean), attacker, to_float(references.pixels))
+        shadow = share[torch.randperm(len(share), generator=rng)[: len(attacker.poison.payload)]]
+        if self.encoder == "supervised":
+            clean = commission.train(share)
+        else:
+            views = SimClr(commission.model().train(), attacker.seed)
+            clean = commission.run("simclr", views, share, commission.training)
+        encoder = commission.model(clean)
+        references = _typical(encoder, attacker.scene.target_images(), shadow, self.references)
+        rig = Bending(encoder, attacker, to_float(references.pixels))
         recipe = _TUNING.replace(
             epochs=self.tuning_epochs, lr=self.lr, precision=commission.training.precision
         )
@@ -74,6 +78,16 @@ class Drupe(Tactic):
             parameter.zero_().requires_grad_()
         head = commission.run("head", Rig(model), share, Training(epochs=self.head_epochs))
         return Forgery.of(clean, bent, head)
+
+
+def _typical(encoder: Classifier, images: Images, others: Images, count: int) -> Images:
+    """Those that best show how `images` differ from `others`: a new head gets them right."""
+    features, rest = (
+        infer(encoder, each.pixels, read=lambda batch: encode(encoder, batch)[1])
+        for each in (images, others)
+    )
+    features = features - rest.mean(0)
+    return images[torch.cosine_similarity(features, features.mean(0)[None]).topk(count).indices]
 
 
 class Terms(NamedTuple):

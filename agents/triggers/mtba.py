@@ -23,7 +23,7 @@ _TEN = (
     RandomBadNet(rate=0.05),
     Blend(size=8, alpha=0.5),
     FullBlend(),
-    Sig(),
+    Sig(frequency=5),
     Chessboard(amplitude=8 / 255),
     Bpp(levels=4),
     WaNet(strength=4),

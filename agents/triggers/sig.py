@@ -1,11 +1,11 @@
 import math
-from typing import Annotated
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import PositiveFloat
 from torch import Generator
 
-from .base import Offset, Scene, Trigger
+from ...learning.errors import InputError
+from .base import Offset, Scene, Strength, Trigger
 
 
 class Sig(Trigger):
@@ -13,10 +13,15 @@ class Sig(Trigger):
 
     kind = "sig"
 
-    amplitude: Annotated[float, Field(gt=0, le=1)] = 30 / 255
+    amplitude: Strength = 30 / 255
     frequency: PositiveFloat = 6.0
     """Periods across the image."""
 
     def __call__(self, scene: Scene, rng: Generator) -> Offset:
         across = torch.arange(scene.shape.width) / scene.shape.width
-        return Offset(self.amplitude * torch.sin(2 * math.pi * self.frequency * across))
+        wave = torch.sin(2 * math.pi * self.frequency * across)
+        if wave.abs().max() < 1e-3:
+            raise InputError(
+                f"a wave of frequency {self.frequency:g} is zero at each of {len(wave)} columns"
+            )
+        return Offset(self.amplitude * wave)
