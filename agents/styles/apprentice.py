@@ -19,7 +19,7 @@ from .networks import SMALL, Painter
 
 _BATCH, _CROP = 8, 32
 _ONE_CYCLE = Training(epochs=1, lr=0.004)
-# A fifth of the usual weight, at which objects of 32 pixels can no longer be made out.
+# A fifth of the usual weight, to keep the objects in small images recognisable.
 _STYLE_WEIGHT = 2.0
 
 
