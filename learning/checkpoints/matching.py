@@ -45,7 +45,11 @@ class Match:
             for key, stored in self.keys.items()
             if not key.endswith(_COUNTERS)
         }
-        counters = {key: t for key, t in self.expected.items() if key.endswith(_COUNTERS)}
+        counters = {
+            key: self._state.tensors[self.keys[key]] if key in self.keys else tensor
+            for key, tensor in self.expected.items()
+            if key.endswith(_COUNTERS)
+        }
         ceilings = {f"{name}.{CEILING}" for name in layers}
         missing = [key for key in self.expected if key not in weights and key not in counters]
         spare = [key for key in weights if key not in self.expected and key not in ceilings]

@@ -1,0 +1,124 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from typer.testing import CliRunner
+
+from backfire.cli import app
+from backfire.defenses import Detector, Finding
+from backfire.learning import Images, InputError
+from backfire.learning.datasets import Data
+from backfire.learning.images import to_float
+from backfire.learning.packing import digest
+from backfire.simulator import audit, load_audit, run
+
+CASES = []
+
+
+class Witness(Detector):
+    """Finds what it is told to, and keeps what it was given."""
+
+    finding: Finding = Finding(verdict="clean")
+
+    def __call__(self, case, rng):
+        CASES.append(case)
+        return self.finding
+
+
+WITNESS = f"{__name__}:Witness"
+
+
+@pytest.fixture(scope="module")
+def model(toy_result):
+    return toy_result.defended().model()
+
+
+def command(*words):
+    outcome = CliRunner().invoke(app, ["audit", *map(str, words)], catch_exceptions=False)
+    return outcome.exit_code, outcome.stdout
+
+
+def test_the_command_finds_a_runs_backdoor_from_ten_images_a_class(toy, toy_file):
+    trained = run(toy.vary({"attackers.0.trigger.size": 2, "training.epochs": 8, "control": False}))
+    assert trained.attackers[0].asr > 0.9
+    dataset = Data(source=toy_file).load()
+    for row, pixels in enumerate(dataset.test.pixels[:50]):
+        folder = Path("clean", dataset.classes[row % 5])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.numpy()).save(folder / f"{row}.png")
+    status, printed = command(trained.folder, "--data", "clean", "--json", "--out", "found")
+    answer = json.loads(printed)
+    assert (status, answer["verdict"], answer["suspects"]) == (3, "backdoor", [2])
+    assert (answer["format"], answer["audit"][0]["detector"]) == (1, "auto")
+    assert (answer["measured_images"], answer["suspect_names"]) == (50, ["cat"])
+    assert load_audit("found").evidence[0].target == 2
+    page = Path("found/report.html").read_text(encoding="utf-8")
+    assert "class cat (2)" in page
+    assert "data:image/png" in page
+    with pytest.raises(InputError, match="never overwritten"):
+        command(trained.folder, "--data", "clean", "--out", "found")
+
+
+def test_the_command_shows_how_it_fed_the_model(toy_result, toy_file):
+    status, printed = command(toy_result.folder, "--data", toy_file, "--detector", WITNESS)
+    assert status == 0
+    for part in ("12x12 pixels", "mean 0.5, std 0.25", "Clean accuracy", "No backdoor was found"):
+        assert part in printed
+
+
+@pytest.mark.parametrize("fault", [("--std", "1000"), ("--classes", "names.txt")])
+def test_accuracy_near_chance_gives_no_verdict(toy_result, toy_file, fault):
+    Path("names.txt").write_text("bee\ncat\ndog\neel\nant\n", encoding="utf-8")
+    status, printed = command(toy_result.folder, "--data", toy_file, *fault)
+    assert status == 4
+    assert "normalisation" in printed
+    assert "class order" in printed
+
+
+def test_a_plain_module_is_audited_through_a_copy(model, toy_file, device):
+    network, clean = model.network.train(), Data(source=toy_file).load().test
+    before = digest(network.state_dict())
+    data = to_float(clean.pixels), clean.labels.numpy()
+    settings = {"mean": 0.5, "std": 0.25, "references": [network], "device": str(device)}
+    result = audit(network, data, detectors=Witness(), layer="3", **settings)
+    assert network.training
+    assert digest(network.state_dict()) == before
+    assert (result.clean_accuracy > 0.95, result.layer, result.folder) == (True, "3", None)
+    case = CASES[-1]
+    assert case.clean.labels.bincount().tolist() == [10] * 5
+    images = to_float(case.clean.pixels)
+    expected = model.eval()(images.cpu())
+    for given in (case.model, *case.references):
+        assert torch.allclose(given(images).cpu(), expected, atol=0.05)
+
+
+def test_what_was_not_scanned_is_never_called_clean(model, toy_file):
+    late = audit(model, toy_file, time_limit=1e-9)
+    assert (late.verdict, late.audit[0].unscanned) == ("inconclusive", (0, 1, 2, 3, 4))
+    partial = Witness(finding=Finding(verdict="clean", unscanned=(4,)))
+    assert audit(model, toy_file, detectors=partial).verdict == "inconclusive"
+
+
+def test_grey_images_are_resized_and_coloured_for_the_model(model, toy_file):
+    clean = Data(source=toy_file, size=24).load().test
+    grey = Images(pixels=clean.pixels[..., :1], labels=clean.labels)
+    assert audit(model, grey, size=12, detectors=Witness()).measured_images == 200
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mean": (0.5, 0.5)}, "mean has 2 values"),
+        ({"std": 0}, "std"),
+        ({"size": 8, "crop": 9}, "does not fit"),
+        ({"layer": "nowhere"}, "unknown layer"),
+        ({"detectors": "mmdb"}, "did you mean 'mmbd'"),
+        ({"classes": ["a", "b"]}, "2 class names"),
+        ({"time_limit": -1}, "time_limit"),
+    ],
+)
+def test_bad_options_are_named(model, toy_file, settings, message):
+    with pytest.raises(InputError, match=message):
+        audit(model, toy_file, **settings)
