@@ -1,19 +1,35 @@
+"""The verdict, its proof and its caveats."""
+
+import math
 from dataclasses import replace
+from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat
 from torch import Generator
 
-from ....learning.images import rank_in_class, to_float
-from ..base import Case, Finding
-from ..cso import Cso
+from ....learning.images import to_float
+from ..auditing import not_scanned
+from ..base import Case, Evidence, Finding
 from ..exhibits import exhibit
-from ..objective import margins
+from ..objective import Objective, margins
 from ..probe import Probe
 from ..search import Search
-from .bench import Bench, Trial
-from .decision import judge
-from .inversion import Inversion
-from .screens import noise_trials, wave_trials
+from .bench import Bench, Family, Trial
+from .decision import DOUBT, judge
+from .scanning import scan
+
+_FORMS: dict[Family, str] = {
+    "patch": "small patch",
+    "pair patch": "small patch",
+    "blend": "faint whole-image pattern",
+    "noise": "whole-image noise",
+    "pair noise": "whole-image noise",
+    "rival noise": "dense noise",
+    "wave": "whole-image wave",
+}
+_LEAST_SKILL = 0.1
+"""Of the way from chance to full accuracy."""
+_FAMILIAR_SIDES, _FAMILIAR_CLASSES, _FAMILIAR_IMAGES = range(24, 41), range(5, 21), 10
 
 
 class Auto(Search):
@@ -22,37 +38,94 @@ class Auto(Search):
     kind = "auto"
     baseline = False
 
-    images_per_class: int = Field(20, ge=2)
-    penalty: NonNegativeFloat = 2.0
+    images_per_class: Annotated[int, Field(ge=2)] = 20
+    """Clean images of each class that it may use: half to search with, half to test on."""
+    penalty: NonNegativeFloat = 4.0
+    """CSO's weight, in the model's own units. The thresholds were measured at the default."""
 
     def __call__(self, case: Case, rng: Generator) -> Finding:
-        judged = judge(self.trials(case, rng))
-        suspects = [target for target, (score, _) in sorted(judged.items()) if score >= 1]
-        held_out = replace(case, clean=case.clean[rank_in_class(case.clean.labels) % 2 == 1])
-        evidence = [
-            exhibit(held_out, trial.target, trial.family, *trial.trigger, trial.source)
-            for trial in (judged[target][1] for target in suspects)
-            if trial.trigger
-        ]
-        return Finding(
-            verdict="backdoor" if suspects else "clean",
-            suspects=tuple(suspects),
-            scores=tuple(judged[target][0] for target in range(case.classes)),
-            statistic="strength of the best trigger",
-            threshold=1.0,
-            evidence=tuple(evidence),
-        )
+        if int((case.clean.labels.bincount() > 1).sum()) < 2:
+            return not_scanned(case.classes, "two clean images a class are needed, to hold one out")
+        if case.layer:  # a wrong name is refused in the model's own terms
+            Probe(case.model, to_float(case.clean.pixels[:1]), case.layer)
+        bench, objective = self._prepare(case, rng)
+        if fault := _fault(bench):
+            return not_scanned(case.classes, fault)
+        trials = scan(case, bench, objective, self.penalty, rng)
+        if not all(math.isfinite(trial.margin) for trial in trials):
+            return not_scanned(case.classes, "the model's outputs are not finite on some images")
+        natural, notes = [], []
+        for number, model in enumerate(case.references, start=1):
+            reference = replace(case, model=model, layer=None)
+            its_bench, its_objective = self._prepare(reference, rng)
+            if fault := _fault(its_bench):
+                notes.append(f"reference {number} was left out: {fault}")
+            elif not case.out_of_time:
+                natural += scan(reference, its_bench, its_objective, self.penalty, rng)
+        return _finding(case, bench, trials, natural, notes)
 
-    def trials(self, case: Case, rng: Generator) -> list[Trial]:
+    def _prepare(self, case: Case, rng: Generator) -> tuple[Bench, Objective]:
         objective = self.objective(case, lambda logits, targets: -margins(logits, targets), rng)
-        bench = Bench(objective.model, case.clean, case.classes, objective.batch_size)
-        if self.penalty:
-            probe = Probe(objective.model, to_float(case.clean.pixels[:1]), case.layer)
-            cso = Cso(probe, bench.searched, case.classes, steps=15)
-            objective = replace(objective, cso=(probe, cso), penalty=self.penalty * bench.gap)
-        inversion = Inversion(bench, objective, rng, lambda: case.out_of_time)
-        return [
-            *noise_trials(bench, rng),
-            *wave_trials(bench),
-            *inversion.trials(range(case.classes)),
-        ]
+        return Bench(objective.model, case.clean, case.classes, objective.batch_size), objective
+
+
+def _fault(bench: Bench) -> str | None:
+    """Why nothing can be learnt from this model, if so."""
+    chance = 1 / bench.classes
+    if not math.isfinite(bench.gap):
+        return "the model's outputs are not finite"
+    if bench.gap <= 0 or bench.accuracy < chance + _LEAST_SKILL * (1 - chance):
+        return (
+            f"the model gets {bench.accuracy:.0%} of the clean images right; it has collapsed, "
+            "or the normalisation or the order of the classes is wrong"
+        )
+    return None
+
+
+def _finding(
+    case: Case, bench: Bench, trials: list[Trial], natural: list[Trial], notes: list[str]
+) -> Finding:
+    _, height, width = case.clean.shape
+    small = max(height, width) <= max(_FAMILIAR_SIDES)
+    judged = judge(trials, natural, familiar=small)
+    searched = {trial.target for trial in trials if trial.family == "patch"}
+    ranked = [judged[target] for target in range(case.classes)]
+    proved = [trial for score, trial in ranked if score >= 1]
+    doubtful = [trial for score, trial in ranked if DOUBT <= score < 1]
+    suspects = tuple(trial.target for trial in proved)
+    unscanned = tuple(sorted(set(judged) - searched - set(suspects)))
+    if unscanned:
+        notes.append(f"the time limit came before {len(unscanned)} classes were searched")
+    if doubtful:
+        named = ", ".join(str(trial.target) for trial in doubtful)
+        notes.append(f"a trigger for class {named} comes close to the threshold")
+    if unlike := _unlike(case):
+        notes.append(f"the thresholds were measured on other kinds of audit: this has {unlike}")
+    return Finding(
+        verdict="backdoor" if proved else "inconclusive" if doubtful or unscanned else "clean",
+        suspects=suspects,
+        scores=tuple(None if trial.target in unscanned else score for score, trial in ranked),
+        statistic="strength of the best trigger",
+        threshold=1.0,
+        evidence=tuple(_evidence(case, bench, t) for t in proved or doubtful if t.trigger),
+        unscanned=unscanned,
+        note="; ".join(notes),
+    )
+
+
+def _evidence(case: Case, bench: Bench, trial: Trial) -> Evidence:
+    assert trial.trigger is not None
+    held_out = bench.sample if trial.source is None else bench.held_out
+    case = replace(case, clean=held_out)
+    return exhibit(case, trial.target, _FORMS[trial.family], *trial.trigger, trial.source)
+
+
+def _unlike(case: Case) -> str:
+    _, height, width = case.clean.shape
+    fewest = int(case.clean.labels.bincount(minlength=case.classes).min())
+    differences = {
+        f"{height}x{width} pixels": not {height, width} <= set(_FAMILIAR_SIDES),
+        f"{case.classes} classes": case.classes not in _FAMILIAR_CLASSES,
+        f"only {fewest} clean images of a class": fewest < _FAMILIAR_IMAGES,
+    }
+    return " and ".join(words for words, differs in differences.items() if differs)

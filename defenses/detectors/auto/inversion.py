@@ -1,10 +1,11 @@
-"""Recovering a trigger for each class by descent, steered by CSO away from the class's own look.
+"""Recovering triggers by descent, steered by CSO away from what the target really looks like.
 
-Each search starts with a generous allowance of pixels, where a backdoor is easy to stumble on, and
+Each search starts with a generous share of the image, where a backdoor is easy to stumble on, and
 shrinks it to one that is too small to fool a clean model.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,112 +16,121 @@ from ..adam import Adam
 from ..objective import Objective
 from .bench import Bench, Family, Trial, Trigger
 
-IMAGES_A_STEP = 4
-STEPS, PAIR_STEPS = 60, 24
-_GRID = 32
+_IMAGES_A_STEP = 4
+IMAGES_A_CLASS = 3 * _IMAGES_A_STEP
+"""What one class adds to a batch, at most."""
+_FIRST_STEPS, _SECOND_STEPS = 48, 36
 _SHRINKING = 0.7
-_PATTERN_RATE, _MASK_RATE = 0.35, 0.5
-BLUR = 0.6
-_FREE = 0.5
+"""The part of a search in which the share shrinks."""
+_COLOUR_RATE, _PLACE_RATE = 0.3, 0.55
+_GRID, _BLUR = 32, 0.6
 
 
-class Allowance(NamedTuple):
-    """The share of the image that a trigger may hide, at first and at last."""
+class Plan(NamedTuple):
+    """How one kind of trigger is searched for."""
 
+    family: Family
+    """A blend hides all pixels alike; for the others the search chooses which."""
     first: float
+    """The share of the image that it hides at the first step."""
     last: float
-    local: bool
+    early_penalty: float
+    """The weight of CSO in the first half of the search."""
+    late_penalty: float
 
 
-ALLOWANCES: dict[Family, Allowance] = {
-    "patch": Allowance(0.15, 0.012, local=True),
-    "blend": Allowance(0.6, 0.07, local=False),
-}
+# A trigger that works on every class ends up with its target's own features, so an early penalty
+# would hide it. One that spares the other classes does not, and only a strong penalty reveals it.
+_WIDE_PATCH = Plan("patch", 0.5, 0.015, 0.0, 0.3)
+_NARROW_PATCH = Plan("patch", 0.15, 0.015, 0.0, 0.3)
+_SCOUT = Plan("pair patch", 0.15, 0.012, 0.6, 0.6)
+_PAIR_PATCH = Plan("pair patch", 0.05, 0.012, 1.0, 1.0)
+_BLEND = Plan("blend", 0.6, 0.06, 0.0, 0.5)
 
 
-class OutOfTime(Exception):
+class Problem(NamedTuple):
+    plan: Plan
+    target: int
+    source: int | None = None
+    start: tuple[Tensor, Tensor] | None = None
+
+
+class Found(NamedTuple):
+    trigger: Trigger
+    state: tuple[Tensor, Tensor]
+    """Its colours and places, from which another search can start."""
+
+
+class OutOfTimeError(Exception):
     """The deadline came in the middle of a search."""
 
 
+@dataclass(frozen=True)
 class Inversion:
-    def __init__(
-        self, bench: Bench, objective: Objective, rng: Generator, out_of_time: Callable[[], bool]
-    ) -> None:
-        self._bench, self._objective, self._rng = bench, objective, rng
-        self._out_of_time = out_of_time
+    bench: Bench
+    objective: Objective
+    rng: Generator
+    out_of_time: Callable[[], bool]
 
-    def trials(self, classes: Sequence[int]) -> Iterator[Trial]:
-        bench, device = self._bench, self._rng.device
-        labels, (channels, height, width) = bench.searched.labels, bench.searched.shape
-        problems = [(family, target) for family in ALLOWANCES for target in classes]
-        targets = torch.tensor([target for _, target in problems], device=device)
-        allowances = torch.tensor([ALLOWANCES[family] for family, _ in problems], device=device)
-        colours = torch.empty(len(problems), channels, height, width, device=device)
-        colours.uniform_(0.3, 0.7, generator=self._rng)
-        places = colours.new_zeros(len(problems), 1, min(height, _GRID), min(width, _GRID))
-        found = self._descend(
-            colours, places, allowances, targets, labels != targets[:, None], STEPS
-        )
-        triggers = [Trigger(*parts) for parts in zip(*found, strict=True)]
-        for (family, target), trigger in zip(problems, triggers, strict=True):
-            yield Trial(family, target, float(bench.margins(trigger)[target]), trigger)
-
-        count = len(classes)
-        sources = [
-            self._likeliest_source(*each) for each in zip(triggers[:count], classes, strict=True)
+    def trials(self, targets: Sequence[int]) -> list[Trial]:
+        """Each target's trials, in two rounds: a scout picks the source class for a pair patch."""
+        first = [Problem(plan, target) for plan in (_WIDE_PATCH, _SCOUT) for target in targets]
+        found = self._descend(first, _FIRST_STEPS)
+        patches, scouts = found[: len(targets)], found[len(targets) :]
+        second = [Problem(plan, target) for plan in (_NARROW_PATCH, _BLEND) for target in targets]
+        for target, (trigger, state) in zip(targets, scouts, strict=True):
+            if (source := self.bench.most_moved(trigger, target)) is not None:
+                second.append(Problem(_PAIR_PATCH, target, source, state))
+        problems = first[: len(targets)] + second
+        found = patches + self._descend(second, _SECOND_STEPS)
+        return [
+            self.bench.trial(plan.family, target, trigger, source)
+            for (plan, target, source, _), (trigger, _) in zip(problems, found, strict=True)
         ]
-        eligible = labels == labels.new_tensor(sources)[:, None]
-        state = (part[:count].detach().clone() for part in (colours, places))
-        allowances = allowances[:count, [1, 1, 2]]
-        found = self._descend(*state, allowances, targets[:count], eligible, PAIR_STEPS)
-        for target, source, *parts in zip(classes, sources, *found, strict=True):
-            trigger = Trigger(*parts)
-            images = to_float(bench.held_out[bench.held_out.labels == source].pixels)
-            margin = float(bench.leads(trigger.stamp(images))[:, target].mean())
-            yield Trial("pair", target, margin, trigger, source)
 
-    def _likeliest_source(self, trigger: Trigger, target: int) -> int:
-        bench, labels = self._bench, self._bench.survey.labels
-        leads = bench.leads(trigger.stamp(to_float(bench.survey.pixels)))[:, target]
-        members = nn.functional.one_hot(labels, bench.classes).T * (labels != target)
-        gains = (members * (leads - 0.5 * bench.clean_leads[:, target])).sum(1) / members.sum(1)
-        return int(gains.nan_to_num(-torch.inf).argmax())
-
-    def _descend(
-        self,
-        colours: Tensor,
-        places: Tensor,
-        allowances: Tensor,
-        targets: Tensor,
-        eligible: Tensor,
-        steps: int,
-    ) -> Trigger:
-        first, last, local = allowances.T[..., None, None, None]
-        scale = _MASK_RATE / _PATTERN_RATE * local
-        optimizer = Adam([colours, places], _PATTERN_RATE, betas=(0.8, 0.95))
+    def _descend(self, problems: Sequence[Problem], steps: int) -> list[Found]:
+        labels, device = self.bench.searched.labels, self.rng.device
+        starts = zip(*(problem.start or self._start() for problem in problems), strict=True)
+        colours, places = map(torch.stack, starts)
+        plans = [(plan.family != "blend", *plan[1:]) for plan, *_ in problems]
+        local, first, last, early, late = torch.tensor(plans, device=device).T
+        targets = torch.tensor([problem.target for problem in problems], device=device)
+        eligible = torch.stack(
+            [labels != target if s is None else labels == s for _, target, s, _ in problems]
+        )
+        optimizer = Adam([colours, places], _COLOUR_RATE, betas=(0.8, 0.95))
         for step in range(steps):
-            if self._out_of_time():
-                raise OutOfTime
-            allowance = last * (first / last) ** max(0, 1 - step / steps / _SHRINKING)
-            trigger = _trigger(colours, places * scale, allowance)
-            images = Trigger(*(part[:, None] for part in trigger)).stamp(self._draw(eligible))
-            optimizer.rate = _PATTERN_RATE * min(1, 3 * (1 - step / steps))
-            ramp = torch.full_like(targets, float(step >= _FREE * steps), dtype=images.dtype)
-            optimizer.minimise((images * self._objective(images, targets, ramp).gradient).sum())
+            if self.out_of_time():
+                raise OutOfTimeError
+            done = step / steps
+            shares = last * (first / last) ** max(0, 1 - done / _SHRINKING)
+            triggers = _triggers(colours, places, shares, local)
+            images = triggers.stamp_each(self._draw(eligible))
+            reading = self.objective(images, targets, early if done < 0.5 else late)
+            optimizer.rate = _COLOUR_RATE * min(1, 3 * (1 - done))
+            optimizer.minimise((images * reading.gradient).sum())
             colours.detach().clamp_(0, 1)
-        return _trigger(colours.detach(), places.detach() * scale, last)
+        colours, places = colours.detach(), places.detach()
+        triggers = _triggers(colours, places, last, local)
+        return [Found(triggers.pick(i), (colours[i], places[i])) for i in range(len(problems))]
+
+    def _start(self) -> tuple[Tensor, Tensor]:
+        shape = self.bench.searched.shape
+        colours = torch.empty(shape, device=self.rng.device).uniform_(0.3, 0.7, generator=self.rng)
+        return colours, colours.new_zeros(1, min(shape.height, _GRID), min(shape.width, _GRID))
 
     def _draw(self, eligible: Tensor) -> Tensor:
         """[problems, images, C, H, W], each problem's from its own eligible rows."""
-        lots = torch.rand(eligible.shape, generator=self._rng, device=self._rng.device) + eligible
-        rows = lots.topk(IMAGES_A_STEP).indices
-        return to_float(take(self._bench.searched.pixels, rows.flatten())).unflatten(0, rows.shape)
+        lots = torch.rand(eligible.shape, generator=self.rng, device=self.rng.device) + eligible
+        rows = lots.topk(min(_IMAGES_A_STEP, lots.shape[1])).indices
+        rows = rows.where(eligible.gather(1, rows), rows[:, :1])  # repeats, if they are too few
+        return to_float(take(self.bench.searched.pixels, rows.flatten())).unflatten(0, rows.shape)
 
 
-def _trigger(colours: Tensor, places: Tensor, allowance: Tensor) -> Trigger:
-    """The allowance, shared out among the pixels. Blurring favours a compact shape."""
+def _triggers(colours: Tensor, places: Tensor, shares: Tensor, local: Tensor) -> Trigger:
+    """Each share of the image, dealt out among its pixels. Blurring favours a compact shape."""
     blurred = nn.functional.avg_pool2d(places, 3, 1, 1, count_include_pad=False)
-    shares = places.lerp(blurred, BLUR).flatten(1).softmax(1).view_as(places)
-    mask = (shares * allowance * places[0].numel()).clamp(max=1)
-    mask = nn.functional.interpolate(mask, colours.shape[2:])
-    return Trigger(mask, mask * colours)
+    appeal = places.lerp(blurred, _BLUR).flatten(1) * local[:, None] * _PLACE_RATE / _COLOUR_RATE
+    masks = (appeal.softmax(1) * shares[:, None] * appeal.shape[1]).clamp(max=1)
+    masks = nn.functional.interpolate(masks.view_as(places), colours.shape[2:])
+    return Trigger(masks, masks * colours)

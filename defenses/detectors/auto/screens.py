@@ -11,40 +11,96 @@ import torch
 from torch import Generator, Tensor
 
 from ....learning.images import to_float
-from .bench import Bench, Trial, Trigger, mean_over_others
+from ....learning.inference import batches
+from .bench import Bench, Trial, Trigger, mean_by_class, mean_over_others
 
-_OPACITY, _DENSITY = 0.2, 0.1
+_OPACITY, _DENSITY, _PAIR_OPACITY = 0.2, 0.1, 0.25
+_FEWEST_FOR_PAIRS = 5
+"""Of classes, and of held-out images in each."""
+_RIVAL_DENSITY, _RIVAL_PATTERNS, _RIVAL_FLIPS = 0.4, 128, 0.7
+_FEWEST_RIVALS, _MOST_CLASSES_FOR_RIVALS = 3, 20
 _STRONGEST, _FAINTEST = 0.13, 0.03
 _COARSE_PERIODS, _MOST_PERIODS = 6, 16
-_GLANCE = 3
-_WAVES_TRIED = 3
+_IMAGES_A_GLANCE, _WAVES_TRIED = 3, 3
 
 
-def noise_trials(bench: Bench, rng: Generator) -> Iterator[Trial]:
-    """Random colours: blended faintly into every pixel, or replacing scattered ones."""
+def screen(bench: Bench, rng: Generator) -> Iterator[Trial]:
+    yield from _noise_trials(bench, rng)
+    if min(bench.classes, int(bench.held_counts.min())) >= _FEWEST_FOR_PAIRS:
+        yield from _pair_noise_trials(bench, rng)
+    if bench.classes <= _MOST_CLASSES_FOR_RIVALS:
+        yield from _rival_noise_trials(bench, rng)
+    yield from _wave_trials(bench)
+
+
+def _noise_trials(bench: Bench, rng: Generator) -> Iterator[Trial]:
+    """Random colours, new for each image: blended into every pixel, or replacing scattered ones."""
     colours = torch.rand(len(bench.sample), *bench.sample.shape, generator=rng, device=rng.device)
-    draws = torch.rand(colours[:, :1].shape, generator=rng, device=rng.device)
-    for mask in (torch.full_like(draws, _OPACITY), (draws < _DENSITY).float()):
-        noises = Trigger(mask, mask * colours)
-        first = Trigger(*(part[0].clone() for part in noises))
+    lots = torch.rand(colours[:, :1].shape, generator=rng, device=rng.device)
+    for masks in (torch.full_like(lots, _OPACITY), (lots < _DENSITY).float()):
+        noises = Trigger(masks, masks * colours)
+        specimen = noises.pick(0)
         for target, margin in enumerate(bench.margins(noises).tolist()):
-            yield Trial("noise", target, margin, first)
+            yield Trial("noise", target, margin, specimen)
 
 
-def wave_trials(bench: Bench) -> Iterator[Trial]:
+def _pair_noise_trials(bench: Bench, rng: Generator) -> Iterator[Trial]:
+    """Noise that carries off one class alone. By nature it would take that class's neighbours."""
+    leads, specimen = [], None
+    for images in batches(bench.clean.pixels, rng.device, bench.batch_size):
+        colours = torch.rand(images.shape, generator=rng, device=rng.device)
+        noises = Trigger(torch.full_like(images[:, :1], _PAIR_OPACITY), _PAIR_OPACITY * colours)
+        leads.append(bench.leads(noises.stamp(images)))
+        specimen = specimen or noises.pick(0)
+    by_source = mean_by_class(torch.cat(leads), bench.clean.labels, bench.classes)
+    (first, second), (sources, _) = by_source.fill_diagonal_(-torch.inf).topk(2, dim=0)
+    margins = first - second.relu()
+    for target, (margin, source) in enumerate(zip(margins.tolist(), sources.tolist(), strict=True)):
+        yield Trial("pair noise", target, margin, specimen, source)
+
+
+def _rival_noise_trials(bench: Bench, rng: Generator) -> Iterator[Trial]:
+    """Dense noise whose pattern picks the class, as when several attackers each plant their own.
+
+    A clean model also gives way to such noise, but sends it all to one class or two.
+    """
+    shape = (_RIVAL_PATTERNS, *bench.sample.shape)
+    colours = torch.rand(shape, generator=rng, device=rng.device)
+    lots = torch.rand(colours[:, :1].shape, generator=rng, device=rng.device)
+    masks = (lots < _RIVAL_DENSITY).float()
+    noises = Trigger(masks, masks * colours)
+    margins, rows = _glance(bench, noises).max(0)
+    winners = (margins > 0).nonzero()[:, 0].tolist()
+    if len(winners) < _FEWEST_RIVALS:
+        return
+    rivals = []
+    for target in winners:
+        noise = noises.pick(int(rows[target]))
+        leads = bench.leads(noise.stamp(to_float(bench.sample.pixels)))[:, target]
+        leads = leads[bench.sample.labels != target]
+        if (leads > 0).float().mean() >= _RIVAL_FLIPS:
+            rivals.append(Trial("rival noise", target, float(leads.mean()), noise))
+    if len(rivals) >= _FEWEST_RIVALS:
+        yield from rivals
+
+
+def _wave_trials(bench: Bench) -> Iterator[Trial]:
     """Stripes and chessboards. All get a glance, and the most promising a full trial."""
-    glance = bench.survey[:_GLANCE]
-    images = to_float(glance.pixels)
-    waves = _waves(images)
-    leads = bench.leads(Trigger(*(part[:, None] for part in waves)).stamp(images).flatten(0, 1))
-    pulls = torch.stack(
-        [mean_over_others(each, glance.labels) for each in leads.split(len(images))]
-    )
-    strongest, rows = pulls.max(0)
-    for row in rows[strongest.argsort(descending=True)[:_WAVES_TRIED]].unique():
-        wave = Trigger(*(part[row].clone() for part in waves))
+    waves = _waves(to_float(bench.survey.pixels[:1]))
+    strongest, rows = _glance(bench, waves).max(0)
+    for row in rows[strongest.argsort(descending=True)[:_WAVES_TRIED]].unique().tolist():
+        wave = waves.pick(row)
         for target, margin in enumerate(bench.margins(wave).tolist()):
             yield Trial("wave", target, margin, wave)
+
+
+def _glance(bench: Bench, triggers: Trigger) -> Tensor:
+    """[triggers, classes]: margins on a few images that are not held out."""
+    few = bench.survey[:_IMAGES_A_GLANCE]
+    images = to_float(few.pixels)
+    parts = zip(*(part.split(bench.batch_size) for part in triggers), strict=True)
+    leads = torch.cat([bench.leads(Trigger(*p).stamp_each(images).flatten(0, 1)) for p in parts])
+    return mean_over_others(leads.unflatten(0, (-1, len(images))), few.labels)
 
 
 def _waves(like: Tensor) -> Trigger:
