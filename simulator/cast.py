@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..agents import Attacker, Attackers, Commission, Look
+from ..agents import Attacker, Attackers, Commission, Look, Stamp
 from ..agents.compression import JPEG_CHANNELS, through_jpeg
 from ..learning.datasets import Dataset
 from ..learning.errors import InputError
@@ -78,6 +78,11 @@ class Cast:
     def commission(self) -> Commission:
         """What the defender orders, if it has the model trained by another."""
         return Commission(self.blueprint, self.scenario.training, self.scenario.seed, self.device)
+
+    def draw_stamps(self) -> list[Stamp]:
+        """Do now the costly work behind each stamp that training does not itself produce."""
+        attackers = (agent.attacker for agent in self.agents if agent.attacker)
+        return [each.stamp for each in attackers if not each.tactic.learns_stamp]
 
     def share(self, agent: Agent) -> Images:
         """What the defender would get from the agent if it poisoned nothing."""

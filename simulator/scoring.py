@@ -134,10 +134,10 @@ class Scorer:
             example=torch.stack([test.pixels[shown], triggered[shown]]),
         )
 
-    def _flagged(self, rows: Tensor | None) -> Flagged | None:
-        if rows is None:
+    def _flagged(self, named: Tensor | None) -> Flagged | None:
+        if named is None:
             return None
-        rows = indices(rows).unique()
+        rows = indices(named).unique()
         poisoned = self._cast.poisoned_rows()
         precision, recall = share(torch.isin(rows, poisoned)), share(torch.isin(poisoned, rows))
         return Flagged(rows=len(rows), precision=precision, recall=recall)

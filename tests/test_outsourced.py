@@ -9,6 +9,7 @@ from backfire.agents.rigs import Rig
 from backfire.agents.tactics.bypass import Contest
 from backfire.agents.tactics.drupe import Bending, sliced_wasserstein
 from backfire.agents.tactics.every_batch import FreshPoison
+from backfire.agents.triggers.generators import Generators, PatternRig
 from backfire.learning import Batch, InputError
 from backfire.learning.images import to_float
 from backfire.learning.seeds import CPU, generator
@@ -73,7 +74,7 @@ def test_fresh_poison_keeps_the_budget_and_the_label_policy(outsourced, device):
     rig, batch = FreshPoison(commission.model(), attacker), whole_batch(attacker, device)
     rng, labels = generator(0, device=device), batch.targets.argmax(1)
     epochs = [rig.prepare(batch, rng) for _ in range(20)]
-    stamped = torch.stack([(e.images != batch.images).flatten(1).any(1) for e in epochs])
+    stamped = torch.stack([(e.images - batch.images).abs().amax((1, 2, 3)) > 1e-3 for e in epochs])
     relabelled = torch.stack([e.targets.argmax(1) != labels for e in epochs])
     assert int(relabelled.sum()) / 20 == pytest.approx(90, abs=5)
     assert int(stamped.sum()) / 20 == pytest.approx(360, abs=10)
@@ -95,6 +96,14 @@ def test_co_training_is_scored_on_the_generator_that_it_learned(outsourced, empt
         remote = run(scenario.replace(control=False)).attackers[0]
     assert torch.equal(first.example, remote.example)
     assert first.asr == remote.asr
+
+
+def test_co_training_keeps_a_budget_of_under_one_poison_a_batch(outsourced):
+    attacker, commission = staged(outsourced, CPU)
+    rig = PatternRig(commission.model(), Generators(3, 2), attacker.policy, (0.25, 0))
+    batch, rng = Batch(*(part[:32] for part in whole_batch(attacker, CPU))), generator(0)
+    added = [(rig.prepare(batch, rng).targets - batch.targets)[:, 2].sum() for _ in range(200)]
+    assert float(sum(added)) / 200 == pytest.approx(0.25, abs=0.08)
 
 
 def test_bypass_with_no_weight_is_plain_fine_tuning(outsourced, device):
@@ -183,7 +192,7 @@ def test_the_pooled_protocol_refuses_what_it_cannot_grant(toy, tactic):
         ({"defense": "cutmix"}, "cutmix acts on the training, which is outsourced"),
         ({"protocol.jpeg_quality": 80}, "no training image is sent"),
         ({"attackers.0.tactic": "co-training"}, "needs the input-aware trigger, not badnet"),
-        ({"attackers.0": CO_TRAINING | {"poison_rate": 0.01}}, "0 poisons .* batch of 32"),
+        ({"attackers.0": CO_TRAINING | {"poison_rate": 0.5}}, "16 poisons .* batch of 32"),
         ({"attackers.0": {"tactic": "drupe", "sources": [1], "dpr": 0.1}}, "drupe is all-to-one"),
     ],
 )

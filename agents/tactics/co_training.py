@@ -45,14 +45,14 @@ def _trigger(attacker: "Attacker") -> InputAware:
     return trigger
 
 
-def _counts(attacker: "Attacker", commission: Commission) -> tuple[int, int]:
-    """The poisons and decoys in each batch."""
+def _counts(attacker: "Attacker", commission: Commission) -> tuple[float, int]:
+    """The mean poisons in a batch, and its decoys."""
     images, (payload, _, decoy) = len(attacker.scene.share), attacker.poison
     size = min(commission.training.batch_size, images)
-    poisons, decoys = (round(size * len(rows) / images) for rows in (payload, decoy))
-    if not 0 < poisons < size - decoys:
+    poisons, decoys = size * len(payload) / images, round(size * len(decoy) / images)
+    if poisons + decoys > size - 1:
         raise InputError(
-            f"co-training needs poisons and clean images in every batch, but this budget puts "
-            f"{poisons} poisons and {decoys} decoys in a batch of {size}"
+            f"co-training needs clean images in every batch, but this budget puts "
+            f"{poisons:.0f} poisons and {decoys} decoys in a batch of {size}"
         )
     return poisons, decoys

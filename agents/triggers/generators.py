@@ -1,6 +1,7 @@
 """The input-aware attack's two networks, and the rigs in which they learn."""
 
 from itertools import pairwise
+from math import ceil
 
 import torch
 from torch import Generator, Tensor, nn
@@ -75,10 +76,11 @@ class PatternRig(Rig):
         model: Classifier,
         generators: Generators,
         policy: LabelPolicy,
-        counts: tuple[int, int],
+        counts: tuple[float, int],
     ) -> None:
         super().__init__(model.train())
-        self.generators, (self.poisons, self.decoys) = generators.train(), counts
+        self.generators, (self.mean_poisons, self.decoys) = generators.train(), counts
+        self.seats = ceil(self.mean_poisons)
         generators.soft_masks.eval().requires_grad_(False)
         classes, device = torch.arange(policy.classes), self.mean.device
         self.eligible = among(classes, policy.payload_classes).to(device)
@@ -87,7 +89,8 @@ class PatternRig(Rig):
     def prepare(self, batch: Batch, rng: Generator) -> Batch:
         labels = batch.targets.argmax(1)
         eligible = self.eligible[labels]
-        chosen = eligible & (eligible.flip(0).cumsum(0).flip(0) <= self.poisons)
+        poisons = self.mean_poisons + torch.rand((), generator=rng, device=rng.device)
+        chosen = eligible & (eligible.flip(0).cumsum(0).flip(0) <= poisons.clamp(max=self.seats))
         targets = torch.where(chosen[:, None], self.relabelled[labels], batch.targets)
         order = chosen.int().argsort(stable=True)
         self.hold(chosen=chosen[order])
@@ -95,7 +98,7 @@ class PatternRig(Rig):
 
     def forward(self, images: Tensor) -> Tensor:
         # The diversity loss needs two donors even where there are no decoys.
-        poisons, decoys = self.poisons, self.decoys
+        poisons, decoys = self.seats, self.decoys
         donors = torch.cat([images[: max(1, decoys)], images[-poisons:]])
         worn, patterns = self.generators(images[-len(donors) :], donors)
         self._loss = _sameness(donors, patterns)

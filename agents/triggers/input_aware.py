@@ -57,11 +57,11 @@ class InputAware(Trigger):
         blueprint: Blueprint,
         training: Training,
         policy: LabelPolicy,
-        counts: tuple[int, int],
+        counts: tuple[float, int],
         seed: int,
         watcher: Watcher | None = None,
     ) -> tuple[Trained, Trained]:
-        """A classifier and the generators, with `counts` poisons and decoys in each batch."""
+        """A classifier and the generators, with `counts` poisons and decoys in a mean batch."""
         share, classes, generators = scene.share, scene.classes, self._generators(scene, seed)
         recipe = _MASKS.replace(epochs=self.mask_epochs, batch_size=training.batch_size)
         masks = MaskRig(generators, self.density, classes)

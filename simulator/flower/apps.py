@@ -68,9 +68,7 @@ def make_server_app(
     @app.main()
     def main(grid: Grid, _: Context) -> None:
         server, scenario = Server(grid, cast, device), cast.scenario
-        for attacker in (agent.attacker for agent in cast.attackers if agent.attacker):
-            if not attacker.tactic.learns_stamp:
-                _ = attacker.stamp  # drawn here with all the run's threads; a client has one
+        cast.draw_stamps()  # here with all the run's threads, as a client has only one
         if cast.outsourced:
             fitted = _outsource(cast, server, on_epoch)
         else:
