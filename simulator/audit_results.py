@@ -43,7 +43,7 @@ class AuditResult(Settings):
     seed: int
     device: str
     seconds: float
-    folder: Path | None = Field(None, exclude=True)
+    folder: Path | None = Field(default=None, exclude=True)
 
     @property
     def evidence(self) -> tuple[Evidence, ...]:

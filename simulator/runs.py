@@ -49,9 +49,8 @@ def run(
     def on_epoch(record: Epoch) -> None:
         numbers = record.model_dump(exclude={"job", "epoch"}, exclude_none=True)
         if on_metrics:
-            on_metrics(
-                {"epoch": record.epoch} | {f"{record.job}/{k}": v for k, v in numbers.items()}
-            )
+            named = {f"{record.job}/{key}": value for key, value in numbers.items()}
+            on_metrics({"epoch": record.epoch, **named})
 
     with torch_threads(cast.scenario.training.threads or 1):
         devices = worker_devices(chosen, workers, spread=":" not in str(device))

@@ -78,7 +78,7 @@ def not_scanned(classes: int, reason: str) -> Finding:
 def overall(findings: Sequence[Finding]) -> tuple[Verdict, tuple[int, ...]]:
     """The gravest of the verdicts, and every suspect."""
     gravity: list[Verdict] = ["clean", "inconclusive", "backdoor"]
-    verdict = max((finding.verdict for finding in findings), key=gravity.index)
+    verdict = max(findings, key=lambda finding: gravity.index(finding.verdict)).verdict
     return verdict, tuple(sorted({suspect for finding in findings for suspect in finding.suspects}))
 
 

@@ -66,7 +66,7 @@ class Data(Settings):
         return named is not None and named.mirrors
 
     def load(self) -> Dataset:
-        return _load(self, _version(self._path))
+        return _load(self, _version(self._path))  # pyright: ignore[reportArgumentType]
 
     def read(self, framing: Framing, quota: Quota | None = None) -> Dataset:
         """The source's images as framed, with a quota of each class in each split."""
