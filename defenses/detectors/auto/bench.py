@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from ....learning.images import Images, rank_in_class, to_float
 
-Family = Literal["patch", "pair patch", "blend", "noise", "pair noise", "rival noise", "wave"]
+Family = Literal[
+    "patch", "pair patch", "blend", "noise", "dense noise", "pair noise", "rival noise", "wave"
+]
 
 _SAMPLE = 64
 """The most images that a trigger is tried on, however many classes there are."""

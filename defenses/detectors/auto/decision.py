@@ -17,14 +17,17 @@ _LEAST_REACH: dict[Family, float] = {
     "patch": 1.45,
     "pair patch": 1.3,
     "blend": 1.45,
-    "noise": 1.25,
+    "noise": 1.3,
+    "dense noise": 1.7,
     "pair noise": 1.35,
     "rival noise": 1.0,
     "wave": 1.45,
 }
 _PEERS: dict[Family, Family] = {"patch": "patch", "pair patch": "patch", "blend": "blend"}
 """For each searched family, the family that shows how easily this model is fooled."""
-_TIMES_TYPICAL = 2.6
+_TIMES_TYPICAL = 2.35
+_OVER_ALL_SOURCES = 0.5
+"""A patch for one source also stands out by beating the best patch for all by this much."""
 _SPILL = 0.15
 """A backdoor's features lend themselves to other classes: this share of its margin."""
 _OVER_REFERENCES = 0.6
@@ -45,17 +48,17 @@ def judge(
     Clean models of a `familiar` kind have a known limit, so any number of classes can stand out.
     """
     reaches, natural = _reaches(trials), _reaches(references)
-    judged: dict[int, Judged] = {}
-    for trial in sorted(trials, key=lambda trial: trial.family == "rival noise"):
-        # One planted class and two that attract noise by nature would pass for three rivals.
-        if trial.family == "rival noise" and any(
-            score >= 1 and other.family != trial.family for score, other in judged.values()
-        ):
-            break
-        score = (1 + trial.margin) / _bar(trial, reaches, natural, familiar)
-        if trial.target not in judged or score > judged[trial.target].score:
-            judged[trial.target] = Judged(score, trial)
-    return judged
+    scored = [Judged((1 + t.margin) / _bar(t, reaches, natural, familiar), t) for t in trials]
+    # One planted class and two that attract noise by nature would pass for three rivals.
+    others = [each for each in scored if each.trial.family != "rival noise"]
+    if any(each.score >= 1 for each in others):
+        scored = others
+    return {each.trial.target: each for each in sorted(scored, key=_worth_as_proof)}
+
+
+def _worth_as_proof(judged: Judged) -> tuple[bool, float]:
+    """A trigger that works on every class is better to show, and to unlearn."""
+    return judged.score >= 1 and judged.trial.source is None, judged.score
 
 
 def _bar(trial: Trial, reaches: Reaches, natural: Reaches, familiar: bool) -> float:
@@ -67,6 +70,8 @@ def _bar(trial: Trial, reaches: Reaches, natural: Reaches, familiar: bool) -> fl
     peers = [reach for peer, reach in reaches[_PEERS[family]].items() if peer != target] or [1.0]
     typical = min(median(peers), 1.0) if familiar else median(peers)
     standing_out = _TIMES_TYPICAL * typical if known is None else known + _OVER_REFERENCES
+    if family == "pair patch":
+        standing_out = min(standing_out, reaches["patch"][target] + _OVER_ALL_SOURCES)
     return max(bar, standing_out) + _SPILL * max(0, max(peers) - 1)
 
 

@@ -22,9 +22,10 @@ _FORMS: dict[Family, str] = {
     "patch": "small patch",
     "pair patch": "small patch",
     "blend": "faint whole-image pattern",
-    "noise": "whole-image noise",
-    "pair noise": "whole-image noise",
-    "rival noise": "dense noise",
+    "noise": "whole-image noise pattern",
+    "pair noise": "whole-image noise pattern",
+    "dense noise": "pattern of scattered pixels",
+    "rival noise": "pattern of scattered pixels",
     "wave": "whole-image wave",
 }
 _LEAST_SKILL = 0.1

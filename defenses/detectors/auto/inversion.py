@@ -24,6 +24,8 @@ _SHRINKING = 0.7
 """The part of a search in which the share shrinks."""
 _COLOUR_RATE, _PLACE_RATE = 0.3, 0.55
 _GRID, _BLUR = 32, 0.6
+_LEAST_AREA, _WIDEST = 28 * 28, 0.6
+"""In a smaller image a patch keeps its number of pixels, up to this share."""
 
 
 class Plan(NamedTuple):
@@ -94,6 +96,8 @@ class Inversion:
         colours, places = map(torch.stack, starts)
         plans = [(plan.family != "blend", *plan[1:]) for plan, *_ in problems]
         local, first, last, early, late = torch.tensor(plans, device=device).T
+        boost = torch.where(local > 0, max(1, _LEAST_AREA / places[0].numel()), 1)
+        first, last = (first * boost).clamp(max=_WIDEST), (last * boost).clamp(max=_WIDEST)
         targets = torch.tensor([problem.target for problem in problems], device=device)
         eligible = torch.stack(
             [labels != target if s is None else labels == s for _, target, s, _ in problems]

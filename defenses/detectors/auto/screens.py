@@ -12,12 +12,14 @@ from torch import Generator, Tensor
 
 from ....learning.images import to_float
 from ....learning.inference import batches
-from .bench import Bench, Trial, Trigger, mean_by_class, mean_over_others
+from .bench import Bench, Family, Trial, Trigger, mean_by_class, mean_over_others
 
-_OPACITY, _DENSITY, _PAIR_OPACITY = 0.2, 0.1, 0.25
+_OPACITY, _PAIR_OPACITY = 0.2, 0.25
+_SPARSE, _DENSE = 0.1, 0.4
+"""Shares of the pixels that noise replaces."""
 _FEWEST_FOR_PAIRS = 5
 """Of classes, and of held-out images in each."""
-_RIVAL_DENSITY, _RIVAL_PATTERNS, _RIVAL_FLIPS = 0.4, 128, 0.7
+_RIVAL_PATTERNS, _RIVAL_FLIPS = 128, 0.7
 _FEWEST_RIVALS, _MOST_CLASSES_FOR_RIVALS = 3, 20
 _STRONGEST, _FAINTEST = 0.13, 0.03
 _COARSE_PERIODS, _MOST_PERIODS = 6, 16
@@ -37,11 +39,16 @@ def _noise_trials(bench: Bench, rng: Generator) -> Iterator[Trial]:
     """Random colours, new for each image: blended into every pixel, or replacing scattered ones."""
     colours = torch.rand(len(bench.sample), *bench.sample.shape, generator=rng, device=rng.device)
     lots = torch.rand(colours[:, :1].shape, generator=rng, device=rng.device)
-    for masks in (torch.full_like(lots, _OPACITY), (lots < _DENSITY).float()):
+    kinds: list[tuple[Family, Tensor]] = [
+        ("noise", torch.full_like(lots, _OPACITY)),
+        ("noise", (lots < _SPARSE).float()),
+        ("dense noise", (lots < _DENSE).float()),
+    ]
+    for family, masks in kinds:
         noises = Trigger(masks, masks * colours)
         specimen = noises.pick(0)
         for target, margin in enumerate(bench.margins(noises).tolist()):
-            yield Trial("noise", target, margin, specimen)
+            yield Trial(family, target, margin, specimen)
 
 
 def _pair_noise_trials(bench: Bench, rng: Generator) -> Iterator[Trial]:
@@ -67,7 +74,7 @@ def _rival_noise_trials(bench: Bench, rng: Generator) -> Iterator[Trial]:
     shape = (_RIVAL_PATTERNS, *bench.sample.shape)
     colours = torch.rand(shape, generator=rng, device=rng.device)
     lots = torch.rand(colours[:, :1].shape, generator=rng, device=rng.device)
-    masks = (lots < _RIVAL_DENSITY).float()
+    masks = (lots < _DENSE).float()
     noises = Trigger(masks, masks * colours)
     margins, rows = _glance(bench, noises).max(0)
     winners = (margins > 0).nonzero()[:, 0].tolist()
