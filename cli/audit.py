@@ -32,9 +32,9 @@ def audit(
     open_page: Open = False,
 ) -> None:
     """Look for a backdoor in a model. Exits with 3 if there is one, and 4 if inconclusive."""
-    from .. import simulator
+    from .. import reports, simulator
     from ..learning.files import check_vacant
-    from ..reports import audit_page, audit_text, run_text
+    from ..reports import audit_text, run_text
 
     folder = (out or Path(time.strftime("runs/audit-%Y%m%d-%H%M%S"))).expanduser()
     check_vacant(folder if out else folder.with_name(uuid.uuid4().hex))
@@ -55,7 +55,7 @@ def audit(
             seed=seed,
             device=device,
         ).store(folder)
-        page = audit_page.write(result)
+        page = reports.write(result)
     if as_json:
         print(json.dumps(json.loads(result.to_json()) | {"folder": str(result.folder)}, indent=2))
     else:

@@ -8,15 +8,16 @@ from .terminal import announce
 
 
 def report(
-    folder: Annotated[Path, Argument(help="A run's or a study's folder.")], open_page: Open = False
+    folder: Annotated[Path, Argument(help="The folder of a run, a study or an audit.")],
+    open_page: Open = False,
 ) -> None:
     """Draw a stored result's report again."""
     from .. import reports, simulator
-    from ..reports import study_page
+    from ..simulator.audit_results import is_audit
     from ..simulator.studies import is_study
 
     if is_study(folder):
-        page = study_page.write(simulator.load_study(folder).store())
+        result = simulator.load_study(folder).store()
     else:
-        page = reports.write(simulator.load_result(folder))
-    announce(page, open_page=open_page)
+        result = (simulator.load_audit if is_audit(folder) else simulator.load_result)(folder)
+    announce(reports.write(result), open_page=open_page)

@@ -29,7 +29,8 @@ def study(
     open_page: Open = False,
 ) -> None:
     """Run a grid of scenarios. The same command again resumes it."""
-    from ..reports import study_page, study_text
+    from .. import reports
+    from ..reports import study_text
     from ..simulator import studies
     from ..simulator.documents import parse_assignment
 
@@ -46,7 +47,7 @@ def study(
     else:
         show(*study_text.for_terminal(result))
     if isinstance(result, studies.StudyResult):
-        announce(study_page.write(result), open_page=open_page)
+        announce(reports.write(result), open_page=open_page)
         if result.failed:
             raise Exit(1)
 

@@ -2,19 +2,14 @@
 
 from pathlib import Path
 
-from ..learning.errors import InputError
 from ..simulator.audit_results import AuditResult
 from . import audit_text, run_figures, run_text
 from .pages import write_page
 
 
-def write(result: AuditResult, path: str | Path | None = None) -> Path:
-    """Write the report, by default into the audit's folder, and return its path."""
-    path = path or (result.folder and result.folder / "report.html")
-    if path is None:
-        raise InputError("this audit has no folder, so give the report a path")
+def write(result: AuditResult, path: Path) -> Path:
     return write_page(
-        Path(path),
+        path,
         "audit.html",
         result=result,
         text=audit_text,

@@ -4,20 +4,16 @@ from pathlib import Path
 
 import tomli_w
 
-from ..learning.errors import InputError
 from ..simulator.results import Result
 from . import run_figures, run_text
 from .pages import write_page
 from .tables import Table
 
 
-def write(result: Result, path: str | Path | None = None) -> Path:
-    path = path or (result.folder and result.folder / "report.html")
-    if path is None:
-        raise InputError("this result has no folder, so give the report a path")
+def write(result: Result, path: Path) -> Path:
     details = result.defense.details
     return write_page(
-        Path(path),
+        path,
         "run.html",
         result=result,
         text=run_text,

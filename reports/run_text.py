@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 
+from ..agents.tactics import PoisonedData
 from ..defenses.detectors.auditing import Audited, overall
 from ..simulator.metrics import Outcome, mean
 from ..simulator.results import Result
@@ -19,15 +20,18 @@ def named(classes: Iterable[int], names: Sequence[str]) -> str:
 def setting(result: Result) -> str:
     """Who played, on what."""
     scenario = result.scenario
-    players = [counted(len(result.attackers), "attacker")]
-    if honest := scenario["protocol"]["honest_agents"]:
-        players.append(counted(honest, "honest agent"))
-    defense = "no defense" if result.defense.kind == "none" else result.defense.kind
+    counts = {
+        "attacker": len(result.attackers),
+        "honest agent": scenario["protocol"]["honest_agents"],
+    }
+    others = ", ".join(counted(count, role) for role, count in counts.items() if count)
     model = scenario["model"]["kind"].rpartition(":")[2]
-    return (
-        f"{', '.join(players)} and a defender pooled {result.pool_images:,} images of "
-        f"{PurePath(scenario['data']['source']).name}. The defender trained {model} with {defense}."
-    )
+    images = f"{result.pool_images:,} images of {PurePath(scenario['data']['source']).name}"
+    if scenario["protocol"]["kind"] == "outsourced":
+        return f"{others} trained {model} for the defender, on {images}."
+    defense = "no defense" if result.defense.kind == "none" else result.defense.kind
+    pooled = f"{others} and a defender pooled {images}" if others else f"There are {images}"
+    return f"{pooled}. The defender trained {model} with {defense}."
 
 
 def conclusion(result: Result) -> list[str]:
@@ -52,16 +56,13 @@ def attacker_table(result: Result, limit: int | None = None) -> Table:
         rates = (mean(getattr(each, field) for each in outcomes) for field in columns.values())
         return [*map(percent, rates), f"{mean(each.payoff for each in outcomes):.3f}"]
 
-    rows = [
-        [
-            str(each.agent),
-            each.trigger,
-            aim(each, result.classes),
-            f"{each.poisons + each.covers:,}",
-            *figures([each]),
-        ]
-        for each in result.attackers[:limit]
-    ]
+    rows = []
+    for each in result.attackers[:limit]:
+        tactic = f" ({each.tactic})" * (each.tactic != PoisonedData.kind)
+        attack = [each.trigger + tactic, aim(each, result.classes)]
+        rows.append([str(each.agent), *attack, f"{each.poisons + each.covers:,}", *figures([each])])
+        for trigger, asr in each.asr_by_trigger.items():
+            rows.append(["", f"- {trigger}", "", "", percent(asr), *[""] * len(columns)])
     if len(result.attackers) > 1:
         rows.append(["", f"mean of {len(result.attackers)}", "", "", *figures(result.attackers)])
     return Table(

@@ -10,8 +10,7 @@ from . import study_figures, study_text
 from .pages import write_page
 
 
-def write(result: StudyResult, path: str | Path | None = None) -> Path:
-    """Write the report, by default into the study's folder, and return its path."""
+def write(result: StudyResult, path: Path) -> Path:
     runs, layout = result.runs, result.table
     charts = {
         value: study_figures.means(runs, layout, value)
@@ -21,7 +20,7 @@ def write(result: StudyResult, path: str | Path | None = None) -> Path:
     sheets = mean_sheets(runs, layout)
     shown = [[value] for value in layout.values] if layout.columns else [layout.values]
     return write_page(
-        Path(path or result.folder / "report.html"),
+        path,
         "study.html",
         result=result,
         text=study_text,
