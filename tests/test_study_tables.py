@@ -6,8 +6,8 @@ import uuid
 
 import pytest
 
+from backfire import reports
 from backfire.learning.errors import InputError
-from backfire.reports import study_page
 from backfire.simulator import StudyResult, load_study
 from backfire.simulator.studies.intervals import wilson
 from backfire.simulator.studies.records import Record
@@ -53,7 +53,7 @@ def test_broken_and_missing_runs_are_left_out_and_marked():
         assert line in text
     counts = study.summary[["runs", "left_out", "missing"]]
     assert counts.to_numpy().tolist() == [[1, 1, 0], [0, 1, 0], [1, 0, 1]]
-    assert "out of memory" in study_page.write(study).read_text(encoding="utf-8")
+    assert "out of memory" in reports.write(study).read_text(encoding="utf-8")
 
 
 def test_one_run_at_two_places_of_a_cell_counts_once():
@@ -109,7 +109,7 @@ def test_labels_stay_text_in_every_format():
     assert r"=1+1 \<b\>\|\_\$\\x \& 5%" in study.to_markdown()
     escaped = r"\textless{}b\textgreater{}\textbar{}\_\$\textbackslash{}x \& 5\%"
     assert escaped in study.to_latex()
-    page = study_page.write(study).read_text(encoding="utf-8")
+    page = reports.write(study).read_text(encoding="utf-8")
     assert "&lt;b&gt;" in page
     assert "<b>" not in page
 
@@ -117,7 +117,7 @@ def test_labels_stay_text_in_every_format():
 def test_the_stored_file_alone_gives_the_tables_back():
     study = result([record(count, measures={"asr": 1 / count}) for count in (1, 10, 100)]).store()
     assert load_study("out").to_markdown() == study.to_markdown()
-    assert "<img" in study_page.write(study).read_text(encoding="utf-8")
+    assert "<img" in reports.write(study).read_text(encoding="utf-8")
 
     file = study.folder / "study.json"
     text = file.read_text(encoding="utf-8")
