@@ -18,19 +18,20 @@ _LEAST_REACH: dict[Family, float] = {
     "pair patch": 1.3,
     "blend": 1.45,
     "noise": 1.3,
-    "dense noise": 1.7,
+    "dense noise": 1.75,
     "pair noise": 1.35,
     "rival noise": 1.0,
     "wave": 1.45,
 }
 _PEERS: dict[Family, Family] = {"patch": "patch", "pair patch": "patch", "blend": "blend"}
 """For each searched family, the family that shows how easily this model is fooled."""
-_TIMES_TYPICAL = 2.35
-_OVER_ALL_SOURCES = 0.5
+_TIMES_TYPICAL, _MOST_TYPICAL = 2.35, 0.9
+_OVER_ALL_SOURCES = 0.4
 """A patch for one source also stands out by beating the best patch for all by this much."""
 _SPILL = 0.15
 """A backdoor's features lend themselves to other classes: this share of its margin."""
-_OVER_REFERENCES = 0.6
+_OVER_REFERENCES, _LEAST_WITH_REFERENCES = 0.7, 1.2
+"""A screen needs half of the first, since no search adds its own luck."""
 
 Reaches = dict[Family, dict[int, float]]
 
@@ -66,13 +67,16 @@ def _bar(trial: Trial, reaches: Reaches, natural: Reaches, familiar: bool) -> fl
     bar = _LEAST_REACH[family]
     known = natural.get(family, {}).get(target)
     if family not in _PEERS:
-        return bar if known is None else max(1.1, known + _OVER_REFERENCES / 2)
+        return bar if known is None else max(_LEAST_WITH_REFERENCES, known + _OVER_REFERENCES / 2)
     peers = [reach for peer, reach in reaches[_PEERS[family]].items() if peer != target] or [1.0]
-    typical = min(median(peers), 1.0) if familiar else median(peers)
-    standing_out = _TIMES_TYPICAL * typical if known is None else known + _OVER_REFERENCES
-    if family == "pair patch":
+    typical = min(median(peers), _MOST_TYPICAL) if familiar else median(peers)
+    standing_out = _TIMES_TYPICAL * typical
+    if known is not None:
+        standing_out = max(known, typical) + _OVER_REFERENCES
+    elif family == "pair patch":
         standing_out = min(standing_out, reaches["patch"][target] + _OVER_ALL_SOURCES)
-    return max(bar, standing_out) + _SPILL * max(0, max(peers) - 1)
+    others = (reach for each in reaches.values() for k, reach in each.items() if k != target)
+    return max(bar, standing_out) + _SPILL * max(0, max(others, default=0) - 1)
 
 
 def _reaches(trials: Iterable[Trial]) -> Reaches:

@@ -24,7 +24,7 @@ _SHRINKING = 0.7
 """The part of a search in which the share shrinks."""
 _COLOUR_RATE, _PLACE_RATE = 0.3, 0.55
 _GRID, _BLUR = 32, 0.6
-_LEAST_AREA, _WIDEST = 28 * 28, 0.6
+_LEAST_AREA, _WIDEST = 20 * 20, 0.6
 """In a smaller image a patch keeps its number of pixels, up to this share."""
 
 
