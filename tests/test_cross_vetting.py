@@ -102,7 +102,7 @@ def test_no_judge_trains_on_what_it_judges(toy, agents, folds, judges):
 )
 def test_it_names_the_attackers_and_their_attacks_fail(toy, changes):
     scenario = toy.vary(changes | {"control": False, "protocol.defender_share": 0.2})
-    result = run(scenario.replace(defense=CrossVetting(effort=2)))
+    result = run(scenario.replace(defense=CrossVetting(judge_effort=2)))
     named = json.loads(result.to_json())["defense"]["details"]["suspects"]
     assert [(group["agent"], group["label"]) for group in named] == [
         (attacker.agent, attacker.target) for attacker in result.attackers

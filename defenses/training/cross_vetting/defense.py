@@ -27,8 +27,10 @@ class CrossVetting(Defense, Thresholds):
 
     folds: Annotated[int, Field(ge=2)] = 2
     """Agents are dealt into this many folds, and each fold's judge trains on the others."""
-    effort: PositiveFloat = 0.6
+    judge_effort: PositiveFloat = 0.6
     """The training steps of all the judges together, as a multiple of plain training's."""
+    effort: PositiveFloat = 1.6
+    """Those of the served model once labels are replaced, since the new ones teach less."""
 
     def fit(self, pool: Pool, train: Train) -> Defended:
         folds = self._deal(pool)
@@ -50,8 +52,9 @@ class CrossVetting(Defense, Thresholds):
                 labels[rows[doubted]], changed[rows[doubted]] = replacements, True
                 suspects.append(group._asdict() | {"relabelled": len(doubted)})
         suspects.sort(key=lambda group: (group["agent"], group["label"]))
+        longer = pool.training.replace(epochs=max(1, round(self.effort * pool.training.epochs)))
         return pool.serve(
-            *train([Job(labels=labels if changed.any() else None)]),
+            *train([Job(labels=labels, training=longer) if changed.any() else Job()]),
             relabelled=indices(changed),
             details={"judges": judges, "suspects": suspects},
         )
@@ -77,6 +80,6 @@ class CrossVetting(Defense, Thresholds):
 
     def _judge(self, pool: Pool, folds: Tensor, fold: int, judges: int) -> Job:
         rows = indices(folds != fold)
-        factor = min(self.effort / judges * len(folds) / len(rows), _MAX_EPOCHS_FACTOR)
+        factor = min(self.judge_effort / judges * len(folds) / len(rows), _MAX_EPOCHS_FACTOR)
         epochs = max(1, round(factor * pool.training.epochs))
         return Job(name=f"judge-{fold}", rows=rows, training=pool.training.replace(epochs=epochs))

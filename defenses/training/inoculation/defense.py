@@ -23,7 +23,7 @@ class Inoculation(Defense):
 
     kind = "inoculation"
 
-    stamped_share: Fraction = 0.25
+    stamped_share: Fraction = 0.2
     """The share of each batch that gets a recovered trigger."""
     min_carriers: Annotated[int, Field(ge=4)] = 8
     """A trigger must be on this many images that one agent gave one label."""
