@@ -73,5 +73,6 @@ def smaller_cluster(features: Tensor, components: int, seed: int) -> Tensor:
         warnings.simplefilter("ignore", ConvergenceWarning)
         varying = centred[:, centred.any(0)].numpy()
         reduced = FastICA(components, random_state=seed).fit_transform(varying)
-    second = torch.from_numpy(KMeans(2, n_init=10, random_state=seed).fit_predict(reduced)).bool()
+    means = KMeans(2, n_init=10, random_state=seed)  # pyright: ignore[reportArgumentType]
+    second = torch.from_numpy(means.fit_predict(reduced)).bool()
     return second if 2 * second.sum() <= len(second) else ~second

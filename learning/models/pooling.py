@@ -52,8 +52,8 @@ class _PairwiseMax(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        gradient = _bits(gradients[0])
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # pyright: ignore
+        gradient = _bits(upstream)
         for axis, first_won, pair in ctx.stages:
             if pair is None:
                 pair = gradient.new_empty(*gradient.shape[:axis], 2, *gradient.shape[axis:])
@@ -62,7 +62,7 @@ class _PairwiseMax(torch.autograd.Function):
             first, second = pair.unbind(axis)
             torch.sub(gradient, torch.mul(gradient, first_won, out=first), out=second)
             gradient = pair
-        return gradient.view(gradients[0].dtype), None
+        return gradient.view(upstream.dtype), None
 
 
 def _bits(values: Tensor) -> Tensor:

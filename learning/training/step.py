@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 from typing import Self
 
 import torch
@@ -51,7 +52,7 @@ class Step:
         own, *others = map(Batch, *(tensor.chunk(self._lanes) for tensor in batch))
         pending = [self._helpers.submit(self._gradients, part, size) for part in others]
         results = [self._gradients(own, size), *(lane.result() for lane in pending)]
-        totals, *gradients = (sum(rest, first) for first, *rest in zip(*results, strict=True))
+        totals, *gradients = (reduce(torch.add, parts) for parts in zip(*results, strict=True))
         self._optimizer.step(gradients)
         self._totals += totals
 
