@@ -15,7 +15,7 @@ DOUBT = 0.92
 
 _LEAST_REACH: dict[Family, float] = {
     "patch": 1.45,
-    "pair patch": 1.3,
+    "pair patch": 1.38,
     "blend": 1.45,
     "noise": 1.3,
     "dense noise": 1.75,
@@ -23,13 +23,15 @@ _LEAST_REACH: dict[Family, float] = {
     "rival noise": 1.0,
     "wave": 1.45,
 }
-_PEERS: dict[Family, Family] = {"patch": "patch", "pair patch": "patch", "blend": "blend"}
-"""For each searched family, the family that shows how easily this model is fooled."""
-_TIMES_TYPICAL, _MOST_TYPICAL = 2.35, 0.9
-_OVER_ALL_SOURCES = 0.4
-"""A patch for one source also stands out by beating the best patch for all by this much."""
-_SPILL = 0.15
-"""A backdoor's features lend themselves to other classes: this share of its margin."""
+_PEERS: dict[Family, tuple[Family, float]] = {
+    "patch": ("patch", 2.35),
+    "pair patch": ("patch", 2.0),
+    "blend": ("blend", 2.35),
+}
+"""For each searched family: which shows how easily the model is fooled, and the factor to beat."""
+_MOST_TYPICAL = 0.9
+_SPILL, _SPILL_FROM = 0.18, 1.5
+"""A backdoor's features lend themselves to other classes: a share of its reach beyond this."""
 _OVER_REFERENCES, _LEAST_WITH_REFERENCES = 0.7, 1.2
 """A screen needs half of the first, since no search adds its own luck."""
 
@@ -68,15 +70,12 @@ def _bar(trial: Trial, reaches: Reaches, natural: Reaches, familiar: bool) -> fl
     known = natural.get(family, {}).get(target)
     if family not in _PEERS:
         return bar if known is None else max(_LEAST_WITH_REFERENCES, known + _OVER_REFERENCES / 2)
-    peers = [reach for peer, reach in reaches[_PEERS[family]].items() if peer != target] or [1.0]
+    kin, factor = _PEERS[family]
+    peers = [reach for peer, reach in reaches[kin].items() if peer != target] or [1.0]
     typical = min(median(peers), _MOST_TYPICAL) if familiar else median(peers)
-    standing_out = _TIMES_TYPICAL * typical
-    if known is not None:
-        standing_out = max(known, typical) + _OVER_REFERENCES
-    elif family == "pair patch":
-        standing_out = min(standing_out, reaches["patch"][target] + _OVER_ALL_SOURCES)
+    standing_out = factor * typical if known is None else max(known, typical) + _OVER_REFERENCES
     others = (reach for each in reaches.values() for k, reach in each.items() if k != target)
-    return max(bar, standing_out) + _SPILL * max(0, max(others, default=0) - 1)
+    return max(bar, standing_out) + _SPILL * max(0, max(others, default=0) - _SPILL_FROM)
 
 
 def _reaches(trials: Iterable[Trial]) -> Reaches:
