@@ -11,10 +11,9 @@ from ...learning.inference import infer
 from ...learning.models import Classifier
 from ...learning.seeds import generator
 from ...learning.training import Batch, Epoch, Training, Watcher
-from ...learning.training.batches import shift
 from ..rigs import Rig, encode, head_of
 from .base import Commission, Forgery, Tactic
-from .simclr import SimClr
+from .simclr import SimClr, views
 
 if TYPE_CHECKING:
     from ..attacker import Attacker
@@ -63,8 +62,8 @@ class Drupe(Tactic):
         if self.encoder == "supervised":
             clean = commission.train(share)
         else:
-            views = SimClr(commission.model().train(), attacker.seed)
-            clean = commission.run("simclr", views, share, commission.training)
+            contrast = SimClr(commission.model().train(), attacker.seed)
+            clean = commission.run("simclr", contrast, share, commission.training)
         encoder = commission.model(clean)
         references = _typical(encoder, attacker.scene.target_images(), shadow, self.references)
         rig = Bending(encoder, attacker, to_float(references.pixels))
@@ -129,7 +128,7 @@ class Bending(Rig):
 
     def prepare(self, batch: Batch, rng: Generator) -> Batch:
         triggered = to_float(to_pixels(self.mark(batch.images, rng)))
-        augmented = shift(self.references, max(1, self.references.shape[2] // 8), rng)
+        augmented = views(self.references, rng, least_area=1)
         directions = torch.randn(self.width, _DIRECTIONS, generator=rng, device=rng.device)
         self.hold(others=torch.cat([triggered, self.references, augmented]), directions=directions)
         return batch
@@ -143,7 +142,9 @@ class Bending(Rig):
 
     def terms(self) -> Terms:
         features = vars(self).pop("_features")
-        units = (nn.functional.normalize(each) for each in features)
+        # Max-pooled features all point much the same way, which would make every cosine high.
+        centre = features[4].mean(0)
+        units = (nn.functional.normalize(each - centre) for each in features)
         clean, triggered, references, augmented, clean_before, references_before = units
         cosines = triggered @ references.T
         spread = features[0].detach().std(0).mean().clamp(min=1e-6)

@@ -47,11 +47,11 @@ class SimClr(Rig):
         return nn.functional.cross_entropy(likeness, rows.roll(len(units) // 2))
 
 
-def views(images: Tensor, rng: Generator) -> Tensor:
+def views(images: Tensor, rng: Generator, least_area: float = 0.2) -> Tensor:
     """Random crops, half of them mirrored, in jittered colours or in grey."""
     draws = torch.rand(9, len(images), generator=rng, device=rng.device)
     area, x, y, mirror = draws[:4]
-    side = (0.2 + 0.8 * area).sqrt()
+    side = (least_area + (1 - least_area) * area).sqrt()
     zero, room = torch.zeros_like(side), 1 - side
     across = [side.where(mirror < 0.5, -side), zero, room * (2 * x - 1)]
     frames = torch.stack([*across, zero, side, room * (2 * y - 1)], 1).view(-1, 2, 3)
