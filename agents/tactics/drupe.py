@@ -37,8 +37,8 @@ class Drupe(Tactic):
     references: int = Field(3, ge=2)
     """Typical images of the target, that triggered images are drawn to."""
     tuning_epochs: PositiveInt = 120
-    lr: PositiveFloat = 0.05
-    """SGD's rate."""
+    lr: PositiveFloat = 0.01
+    """SGD's rate. The published 0.05 can wreck a small encoder."""
     head_epochs: PositiveInt = 3
     """Epochs in which a new last layer learns the clean images from the frozen encoder."""
 
