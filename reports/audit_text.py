@@ -23,6 +23,7 @@ def setting(result: AuditResult) -> Table:
     """What was audited, and how the images reached it."""
     rows = {
         "Architecture": f"{result.architecture}, {len(result.classes):,} classes",
+        "Ensemble": result.members > 1 and f"{result.members} models, each audited",
         "Preprocessing": str(result.preprocessing),
         "Clean accuracy": (
             f"{percent(result.clean_accuracy)} of {counted(result.measured_images, 'image')}"

@@ -36,6 +36,9 @@ class AuditResult(Settings):
     model: str
     architecture: str
     model_sha256: str
+    """Of an ensemble, the first member's."""
+    members: int = 1
+    """The models that answer together. Each was audited, and the findings are their union."""
     preprocessing: Preprocessing = Field(repr=False)
     layer: str | None
     """Where the features were taken; None if the model could not be split."""

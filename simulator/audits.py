@@ -105,20 +105,22 @@ class Auditor(Settings):
     def __call__(self, subject: Subject, started: float) -> AuditResult:
         """The time limit counts from `started`, on the clock of `time.monotonic`."""
         model, names = subject.model, subject.data.classes
+        served = (model, *subject.fellows)
         clean = subject.clean(self.per_class)
         order = torch.randperm(len(clean), generator=generator(0, "accuracy"))
         measured = clean[order[: sample_size(subject.preprocessing.framing)]]
         deadline = started + (self.time_limit or math.inf)
         with torch_threads(cores()):
             layer = self._feature_layer(subject, clean)
-            hits = infer(model, measured.pixels).argmax(1) == measured.labels
+            beliefs = torch.stack([infer(each, measured.pixels).softmax(1) for each in served])
+            hits = beliefs.mean(0).argmax(1) == measured.labels
             guesses = _is_near_chance(hits, measured.labels)
             findings = [
                 _withheld(detector, len(names))
                 if guesses
                 else examine(
                     detector,
-                    [model],
+                    served,
                     clean,
                     len(names),
                     self.seed,
@@ -143,6 +145,7 @@ class Auditor(Settings):
             model=subject.name,
             architecture=checkpoint.architecture.name if checkpoint else subject.name,
             model_sha256=digest(model.network.state_dict()),
+            members=len(served),
             preprocessing=subject.preprocessing,
             layer=layer,
             references=len(subject.references),

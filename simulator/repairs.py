@@ -87,6 +87,11 @@ def repair(
         architecture=architecture, mean=mean, std=std, size=size, crop=crop, classes=classes
     )
     subject = auditor.admit(model, data, fitting, references, device)
+    if subject.fellows:
+        raise InputError(
+            f"'{model}' serves {1 + len(subject.fellows)} models together, which one repaired file "
+            "cannot hold; add a [repair] table to its scenario and run that"
+        )
     patient, (train, test) = subject.model, (subject.data.train, subject.data.test)
     out = Path(out).expanduser() if out else None
     checkpoint = subject.checkpoint or Checkpoint.of(patient.network)

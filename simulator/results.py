@@ -87,6 +87,7 @@ class Result(Scores):
                 draft / "model.safetensors",
                 defended.members[defended.served[0]],
                 blueprint=defended.blueprint.model_dump_json(),
+                served=str(len(defended.served)),
             )
             save(draft / "defense.safetensors", defended)
             return self.model_copy(update={"folder": publish(draft, folder)})

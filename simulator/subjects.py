@@ -13,6 +13,7 @@ from torch import nn
 
 from ..learning.checkpoints import Checkpoint, Foreign, Preprocessing, open_checkpoint
 from ..learning.checkpoints.labels import align, read_labels
+from ..learning.checkpoints.opening import served_beside
 from ..learning.datasets import Data, Dataset, Framing
 from ..learning.datasets.arrays import from_arrays
 from ..learning.datasets.dataset import Quota
@@ -63,6 +64,8 @@ class Subject:
     name: str
     model: Foreign
     """A copy, on the device."""
+    fellows: tuple[Foreign, ...]
+    """The other members of a run's ensemble."""
     data: Dataset
     """A sample, framed for the model and labelled with its classes."""
     preprocessing: Preprocessing
@@ -96,6 +99,7 @@ def load_subject(
         source if isinstance(source, nn.Module) else open_checkpoint(source, fitting.architecture)
     )
     checkpoint = opened if isinstance(opened, Checkpoint) else None
+    fellows = served_beside(checkpoint, str(source)) if checkpoint else []
     preprocessing = fitting.over(_own_preprocessing(opened))
     dataset = _read(data, preprocessing.framing, _quota(preprocessing.framing, per_class))
     preprocessing = preprocessing.replace(framing=dataset.framing)
@@ -128,6 +132,10 @@ def load_subject(
     return Subject(
         name=str(source) if checkpoint else type(source).__name__,
         model=model,
+        fellows=tuple(
+            Foreign(each.network(dataset.shape).to(device), preprocessing, example)
+            for each in fellows
+        ),
         data=Dataset(train, test, names),
         preprocessing=preprocessing,
         references=tuple(map(reference, references)),

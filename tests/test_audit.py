@@ -12,7 +12,7 @@ from backfire.learning import Images, InputError
 from backfire.learning.datasets import Data
 from backfire.learning.images import to_float
 from backfire.learning.packing import digest
-from backfire.simulator import audit, load_audit, run
+from backfire.simulator import audit, load_audit, repair, run
 
 CASES = []
 
@@ -122,3 +122,25 @@ def test_grey_images_are_resized_and_coloured_for_the_model(model, toy_file):
 def test_bad_options_are_named(model, toy_file, settings, message):
     with pytest.raises(InputError, match=message):
         audit(model, toy_file, **settings)
+
+
+class Second(Detector):
+    """Accuses only the second model that it sees."""
+
+    def __call__(self, case, rng):
+        CASES.append(case)
+        return Finding(verdict="backdoor", suspects=[2]) if len(CASES) == 2 else Witness().finding
+
+
+def test_every_served_member_of_a_run_is_audited(toy, toy_file):
+    trained = run(toy.vary({"defense": "agent-indexing", "control": False}))
+    defended = trained.defended()
+    CASES.clear()
+    result = audit(trained.folder, toy_file, detectors=Second())
+    assert (result.members, result.verdict, result.suspects) == (3, "backdoor", (2,))
+    seen = [digest(case.model.network.state_dict()) for case in CASES]
+    assert seen == [digest(defended.members[name]) for name in defended.served]
+    with pytest.raises(InputError, match="one of 3 models"):
+        audit(trained.folder / "model.safetensors", toy_file)
+    with pytest.raises(InputError, match="serves 3 models"):
+        repair(trained.folder, toy_file)

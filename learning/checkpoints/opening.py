@@ -1,6 +1,7 @@
 """Telling what kind of checkpoint a path holds."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,30 @@ def open_checkpoint(
         f"'{path}' does not say what its architecture is; give --model FILE.py:FACTORY, "
         "torchvision:NAME, timm:NAME or a built-in kind"
     )
+
+
+def served_beside(first: Checkpoint, path: str | Path) -> list[Checkpoint]:
+    """The other models that a run serves with the one that was opened from `path`."""
+    count, folder = first.state.metadata.get("served", "1"), existing(path)
+    if count == "1":
+        return []
+    file = folder / "defense.safetensors"
+    if not file.is_file():
+        raise InputError(
+            f"'{first.state.path}' is one of {count} models that answer together, and says nothing "
+            f"of the others; audit the run's folder, with its {file.name}"
+        )
+    state = read_state(file)
+    try:
+        # Not as a `Defended`, which would import the architecture that the file names.
+        stored = json.loads(state.metadata["value"])
+        others = [
+            {key: state.tensors[place["array"]] for key, place in stored["members"][name].items()}
+            for name in stored["served"][1:]
+        ]
+    except (LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
+        raise InputError(f"cannot read the models in '{file}': {error!r}") from None
+    return [replace(first, state=State(file, tensors)) for tensors in others]
 
 
 def _weights_file(path: Path) -> Path:
