@@ -7,7 +7,10 @@ from pathlib import Path
 
 import torch
 
-from ..defenses.detectors.auditing import check_clean_images
+from ..defenses.detectors import Detector
+from ..defenses.detectors.auditing import check_clean_images, frozen_copy
+from ..defenses.detectors.cso import WithCso
+from ..defenses.detectors.probe import Probe
 from ..learning.devices import choose_device, describe_device, torch_threads
 from ..learning.errors import InputError
 from ..learning.files import check_vacant
@@ -85,12 +88,34 @@ def run(
 def prepare(scenario: Scenario, device: torch.device) -> Cast:
     """Load the data and deal it out, refusing what could only fail after training."""
     cast = Cast(scenario.settle(device), device)
+    _check_needs(cast)
     for detector in scenario.audit.detectors:
         try:
-            check_clean_images(detector, cast.share(cast.agents[0]), cast.blueprint.classes)
+            _check_detector(detector, cast)
         except InputError as error:
-            advice = "raise protocol.defender_share or set audit.detectors = []"
-            raise InputError(f"audit: {error} in the defender's share; {advice}") from None
-    if scenario.repair and not len(cast.agents[0].rows):
-        raise InputError(f"repair: {scenario.repair.name} needs a protocol.defender_share above 0")
+            raise InputError(f"audit: {error}") from None
     return cast
+
+
+def _check_needs(cast: Cast) -> None:
+    defense, repair = cast.scenario.defense, cast.scenario.repair
+    defender, *others = cast.agents
+    if "other agents" in defense.needs and not others:
+        raise InputError(f"defense: {defense.name} needs an agent beside the defender; add one")
+    if "trusted rows" in defense.needs and not len(defender.rows):
+        raise InputError(f"defense: {defense.name} needs a protocol.defender_share above 0")
+    if repair and not len(defender.rows):
+        raise InputError(f"repair: {repair.name} needs a protocol.defender_share above 0")
+
+
+def _check_detector(detector: Detector, cast: Cast) -> None:
+    blueprint = cast.blueprint
+    whole = "in the dataset's training images; labels should count from 0, with no gap"
+    own = "in the defender's share; raise protocol.defender_share or set audit.detectors = []"
+    for images, advice in ((cast.dataset.train, whole), (cast.share(cast.agents[0]), own)):
+        try:
+            check_clean_images(detector, images, blueprint.classes)
+        except InputError as error:
+            raise InputError(f"{error} {advice}") from None
+    if isinstance(detector, WithCso) and detector.layer:
+        Probe(frozen_copy(blueprint.build()), torch.zeros(1, *blueprint.shape), detector.layer)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import PositiveInt
 from torch import Generator, Tensor, nn
 
 from ...learning.images import Images, to_float
@@ -93,8 +93,8 @@ class Detector(Method):
     baseline: ClassVar[bool] = False
     """Whether it is a published method with its published, uncalibrated decision rule."""
 
-    images_per_class: NonNegativeInt = 10
-    """Clean images of each class that it may use."""
+    images_per_class: PositiveInt = 10
+    """Clean images of each class that it may use. A detector that needs none redeclares it."""
 
     @abstractmethod
     def __call__(self, case: Case, rng: Generator) -> Finding:

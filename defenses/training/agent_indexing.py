@@ -1,5 +1,5 @@
 from ...learning.training import Job
-from .base import Defense, Pool, Train
+from .base import Defense, Pool, Prerequisite, Train
 from .defended import Defended
 
 
@@ -11,8 +11,12 @@ class AgentIndexing(Defense):
 
     kind = "agent-indexing"
 
+    @property
+    def needs(self) -> set[Prerequisite]:
+        return {"other agents"}
+
     def fit(self, pool: Pool, train: Train) -> Defended:
-        routes = {agent: f"without-{agent}" for agent in pool.agents(needed_by=self)}
+        routes = {agent: f"without-{agent}" for agent in pool.agents()}
         jobs = [Job(name=name, rows=pool.rows_without(agent)) for agent, name in routes.items()]
         members = {job.name: done.weights for job, done in zip(jobs, train(jobs), strict=True)}
         return Defended(

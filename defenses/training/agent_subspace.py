@@ -11,7 +11,7 @@ from ...learning.models import Classifier
 from ...learning.packing import Array
 from ...learning.progress import progress
 from ...learning.training import Batch, Job, LossTerm, Trained
-from .base import DEFENDER, Defense, Pool, Train
+from .base import DEFENDER, Defense, Pool, Prerequisite, Train
 from .defended import Blend, Defended
 
 _SURVEY_STEPS = 6
@@ -39,8 +39,12 @@ class AgentSubspace(Defense):
     sequential: bool = False
     """Ablation: train the first endpoint to the end, then draw the others towards it."""
 
+    @property
+    def needs(self) -> set[Prerequisite]:
+        return {"other agents"}
+
     def fit(self, pool: Pool, train: Train) -> Defended:
-        jobs = [self._job(pool, agent) for agent in pool.agents(needed_by=self)]
+        jobs = [self._job(pool, agent) for agent in pool.agents()]
         method = self._in_sequence if self.sequential else self._together
         endpoints, cosines = method(jobs, pool, train)
         members = {job.name: end.weights for job, end in zip(jobs, endpoints, strict=True)}

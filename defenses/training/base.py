@@ -3,12 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Generator, Tensor
 
-from ...learning.errors import InputError
 from ...learning.images import Images, indices
 from ...learning.methods import Method
 from ...learning.models import Blueprint, Classifier
@@ -17,6 +16,8 @@ from ...learning.training import Job, Trained, Training
 from .defended import Defended
 
 DEFENDER = 0
+
+Prerequisite = Literal["other agents", "trusted rows"]
 
 Train = Callable[[Sequence[Job]], list[Trained]]
 """Runs jobs on the pool, side by side where there are workers for it."""
@@ -34,19 +35,13 @@ class Pool:
     seed: int
     device: torch.device = CPU
 
-    def agents(self, needed_by: Method | None = None) -> list[int]:
-        """The contributors other than the defender. A method that names itself requires one."""
-        agents = [agent for agent in self.owners.unique().tolist() if agent != DEFENDER]
-        if needed_by and not agents:
-            raise InputError(f"{needed_by.name} needs an agent beside the defender; add one")
-        return agents
+    def agents(self) -> list[int]:
+        """The contributors other than the defender."""
+        return [agent for agent in self.owners.unique().tolist() if agent != DEFENDER]
 
-    def trusted_rows(self, needed_by: Method | None = None) -> Tensor:
-        """The defender's own rows. A method that names itself requires some."""
-        rows = indices(self.owners == DEFENDER)
-        if needed_by and not len(rows):
-            raise InputError(f"{needed_by.name} needs a protocol.defender_share above 0")
-        return rows
+    def trusted_rows(self) -> Tensor:
+        """The defender's own rows."""
+        return indices(self.owners == DEFENDER)
 
     def rows_without(self, agent: int) -> Tensor:
         return indices(self.owners != agent)
@@ -70,6 +65,11 @@ class Pool:
 
 class Defense(Method):
     role = "defense"
+
+    @property
+    def needs(self) -> set[Prerequisite]:
+        """What the pool must hold. A scenario without it is refused before any training."""
+        return set()
 
     @abstractmethod
     def fit(self, pool: Pool, train: Train) -> Defended:

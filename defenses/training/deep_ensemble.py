@@ -5,7 +5,7 @@ from torch.nn.functional import cross_entropy
 
 from ...learning.models import Classifier
 from ...learning.training import Batch, Job, LossTerm
-from .base import Defense, Pool, Train
+from .base import Defense, Pool, Prerequisite, Train
 from .defended import Defended
 
 
@@ -19,11 +19,15 @@ class DeepEnsemble(Defense):
     epsilon: NonNegativeFloat = 0.01
     """The adversarial step, as a share of the pixel range. 0 leaves the term out."""
 
+    @property
+    def needs(self) -> set[Prerequisite]:
+        return set() if self.members else {"other agents"}
+
     def fit(self, pool: Pool, train: Train) -> Defended:
         losses = (SignedGradientLoss(epsilon=self.epsilon),) if self.epsilon else ()
         jobs = [
             Job(name=f"member-{index}", weights_seed=index, batches_seed=index, losses=losses)
-            for index in range(self.members or len(pool.agents(needed_by=self)))
+            for index in range(self.members or len(pool.agents()))
         ]
         return pool.serve(*train(jobs))
 

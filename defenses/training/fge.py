@@ -3,7 +3,7 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from ...learning.training import Job, Schedule
-from .base import Defense, Pool, Train
+from .base import Defense, Pool, Prerequisite, Train
 from .defended import Defended
 
 # The top of a cycle over the recipe's rate: `sgd` trains timidly, and `fast` gives its peak.
@@ -24,8 +24,12 @@ class Fge(Defense):
     low_rate: PositiveFloat | None = None
     """By default a fiftieth of the high rate."""
 
+    @property
+    def needs(self) -> set[Prerequisite]:
+        return set() if self.snapshots else {"other agents"}
+
     def fit(self, pool: Pool, train: Train) -> Defended:
-        count = self.snapshots or len(pool.agents(needed_by=self))
+        count = self.snapshots or len(pool.agents())
         (latest,) = train([Job()])
         high = self.high_rate or pool.training.lr * _HIGH_RATE_FACTORS[pool.training.recipe]
         low = self.low_rate or high / _HIGH_OVER_LOW

@@ -10,7 +10,7 @@ from ...agents.triggers.base import stamp_pixels
 from ...learning.errors import InputError
 from ...learning.images import Images
 from ...learning.training import Job
-from .base import Defense, Pool, Train
+from .base import Defense, Pool, Prerequisite, Train
 from .defended import Defended
 
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -23,8 +23,12 @@ class _SelfPoisoning(Defense):
     poison_rate: Share = 1.0
     relabel: bool = False
 
+    @property
+    def needs(self) -> set[Prerequisite]:
+        return {"trusted rows"}
+
     def fit(self, pool: Pool, train: Train) -> Defended:
-        own, rng = pool.trusted_rows(needed_by=self), pool.generator("own triggers")
+        own, rng = pool.trusted_rows(), pool.generator("own triggers")
         count = round(len(own) * self.share * self.poison_rate)
         if not count:
             raise InputError(f"{self.name} would stamp none of the defender's {len(own)} images")

@@ -8,7 +8,7 @@ from ....learning.errors import InputError
 from ....learning.images import indices, rank_in_class
 from ....learning.inference import infer
 from ....learning.training import Job
-from ..base import DEFENDER, Defense, Pool, Train
+from ..base import DEFENDER, Defense, Pool, Prerequisite, Train
 from ..defended import Defended
 from .verdicts import Judgement, Thresholds
 
@@ -31,6 +31,10 @@ class CrossVetting(Defense, Thresholds):
     """The training steps of all the judges together, as a multiple of plain training's."""
     effort: PositiveFloat = 1.6
     """Those of the served model once labels are replaced, since the new ones teach less."""
+
+    @property
+    def needs(self) -> set[Prerequisite]:
+        return {"other agents", "trusted rows"}
 
     def fit(self, pool: Pool, train: Train) -> Defended:
         folds = self._deal(pool)
@@ -61,7 +65,7 @@ class CrossVetting(Defense, Thresholds):
 
     def _deal(self, pool: Pool) -> Tensor:
         """Each row's fold. An agent stays whole; the defender's classes are spread over all."""
-        agents, trusted = pool.agents(needed_by=self), pool.trusted_rows(needed_by=self)
+        agents, trusted = pool.agents(), pool.trusted_rows()
         needed = 2 * self.folds * pool.blueprint.classes
         if len(trusted) < needed:
             raise InputError(

@@ -8,7 +8,7 @@ from ....learning.images import indices, to_float
 from ....learning.packing import Array
 from ....learning.settings import Fraction
 from ....learning.training import Batch, Job, Transform
-from ..base import Defense, Pool, Train
+from ..base import Defense, Pool, Prerequisite, Train
 from ..defended import Defended
 from .recovery import Recovered, recover
 
@@ -31,8 +31,12 @@ class Inoculation(Defense):
     """Training steps once a trigger is found, as a multiple of plain training's. There are fewer
     images, and more to learn from them."""
 
+    @property
+    def needs(self) -> set[Prerequisite]:
+        return {"trusted rows"}
+
     def fit(self, pool: Pool, train: Train) -> Defended:
-        trusted = pool.trusted_rows(needed_by=self)
+        trusted = pool.trusted_rows()
         found = recover(pool.images, pool.owners, trusted, self.min_carriers)
         kept, job = torch.ones(len(pool.images), dtype=torch.bool), Job()
         if found:

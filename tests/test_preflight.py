@@ -1,0 +1,50 @@
+"""Input that is refused before any training."""
+
+import numpy as np
+import pytest
+
+from backfire.learning import InputError
+from backfire.learning.seeds import CPU
+from backfire.simulator.runs import prepare
+
+ALONE = {"attackers": [], "protocol.honest_agents": 0}
+NO_SHARE = {"protocol.defender_share": 0}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        *(
+            (NO_SHARE | {"defense": kind}, f"{kind} needs a protocol.defender_share")
+            for kind in ("inoculation", "cross-vetting", "agent-augmentation")
+        ),
+        *(
+            (ALONE | {"defense": kind}, f"{kind} needs an agent")
+            for kind in ("agent-indexing", "agent-subspace", "deep-ensemble", "fge")
+        ),
+        (NO_SHARE | {"audit.detectors": ["nc"]}, "raise protocol.defender_share"),
+        ({"audit.detectors": [{"kind": "mmbd-cso", "layer": "nope"}]}, "unknown layer 'nope'"),
+        ({"audit.detectors": [{"kind": "nc", "images_per_class": 0}]}, "images_per_class"),
+    ],
+)
+def test_what_would_fail_later_is_refused(toy, changes, message):
+    with pytest.raises(InputError, match=message):
+        prepare(toy.vary(changes), CPU)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ALONE | {"defense": {"kind": "deep-ensemble", "members": 2}},
+        NO_SHARE | {"audit.detectors": ["mmbd"]},
+        {"model": "resnet18", "audit.detectors": [{"kind": "mmbd-cso", "layer": "layer3.0"}]},
+    ],
+)
+def test_what_has_all_it_needs_is_admitted(toy, changes):
+    assert prepare(toy.vary(changes), CPU).pool_size == 1000
+
+
+def test_labels_that_start_at_one_are_blamed_on_the_dataset(toy):
+    np.savez("one.npz", x=np.zeros((100, 12, 12), np.uint8), y=np.arange(100) % 5 + 1)
+    with pytest.raises(InputError, match="class 0 has none in the dataset"):
+        prepare(toy.vary({"data.source": "one.npz", "audit.detectors": ["auto"]}), CPU)
