@@ -18,7 +18,7 @@ def write(result: Result, path: Path) -> Path:
         result=result,
         text=run_text,
         figures=run_figures,
-        planted=sorted({k for each in result.attackers if each.poisons for k in each.targets}),
+        planted=result.planted,
         details=Table(
             ["Record", "Value"],
             [[key.replace("_", " "), _brief(value)] for key, value in details.items()],

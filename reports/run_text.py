@@ -56,17 +56,19 @@ def attacker_table(result: Result, limit: int | None = None) -> Table:
         rates = (mean(getattr(each, field) for each in outcomes) for field in columns.values())
         return [*map(percent, rates), f"{mean(each.payoff for each in outcomes):.3f}"]
 
-    rows = []
+    counts = ["poisons", "covers"] if any(each.covers for each in result.attackers) else ["poisons"]
+    rows, gap = [], [""] * (1 + len(counts))
     for each in result.attackers[:limit]:
         tactic = f" ({each.tactic})" * (each.tactic != PoisonedData.kind)
         attack = [each.trigger + tactic, aim(each, result.classes)]
-        rows.append([str(each.agent), *attack, f"{each.poisons + each.covers:,}", *figures([each])])
+        attack += [f"{getattr(each, count):,}" for count in counts]
+        rows.append([str(each.agent), *attack, *figures([each])])
         for trigger, asr in each.asr_by_trigger.items():
-            rows.append(["", f"- {trigger}", "", "", percent(asr), *[""] * len(columns)])
+            rows.append(["", f"- {trigger}", *gap, percent(asr), *[""] * len(columns)])
     if len(result.attackers) > 1:
-        rows.append(["", f"mean of {len(result.attackers)}", "", "", *figures(result.attackers)])
+        rows.append(["", f"mean of {len(result.attackers)}", *gap, *figures(result.attackers)])
     return Table(
-        ["#", "Trigger", "Aim", "Poisons", *columns, "Payoff"], rows
+        ["#", "Trigger", "Aim", *map(str.title, counts), *columns, "Payoff"], rows
     ).without_empty_columns()
 
 
@@ -143,11 +145,11 @@ def _audit(result: Result) -> Iterator[str]:
     if verdict == "inconclusive":
         yield "The audit was inconclusive."
         return
-    planted = {target for each in result.attackers if each.poisons for target in each.targets}
+    planted = set(result.planted)
     working = {
         target
-        for each in result.attackers
-        if each.poisons and (each.asr or 0) >= _WORKING_ATTACK
+        for each, rates in zip(result.attackers, result.audited_rates, strict=True)
+        if each.poisons and (rates.asr or 0) >= _WORKING_ATTACK
         for target in each.targets
     }
     findings = {

@@ -1,7 +1,8 @@
 """Scoring: what each attacker got, and what that leaves the defender."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,6 +88,11 @@ def attacker_payoff(measured: Rates, policy: LabelPolicy, *, abstains: bool) -> 
     """An attacker that names its sources is paid on them alone, or collateral damage would pay."""
     earned = measured.asr_all if policy.all_to_one else measured.asr
     return 0.0 if abstains else earned or 0.0
+
+
+def planted_targets(outcomes: Iterable[Mapping[str, Any]]) -> list[int]:
+    """The classes that some attacker's poisons aim at, from outcomes as plain tables."""
+    return sorted({target for each in outcomes if each["poisons"] for target in each["targets"]})
 
 
 def defender_payoff(attacker_payoffs: Iterable[float]) -> float:

@@ -16,7 +16,7 @@ from ..learning.files import draft_folder, existing, publish
 from ..learning.packing import load, load_tensors, pack, save, save_tensors, unpack
 from ..learning.settings import Settings
 from ..learning.training import Epoch
-from .metrics import Rates, defender_payoff
+from .metrics import Rates, defender_payoff, planted_targets
 from .scoring import Scores
 
 FORMAT = 1
@@ -67,6 +67,16 @@ class Result(Scores):
     """As plain values, so that opening a result never imports a method that it names."""
     history: tuple[Epoch, ...] = Field(exclude=True, repr=False)
     folder: Path | None = Field(None, exclude=True)
+
+    @property
+    def planted(self) -> list[int]:
+        """The classes that an audit should name."""
+        return planted_targets(map(dict, self.attackers))
+
+    @property
+    def audited_rates(self) -> tuple[Rates, ...]:
+        """Each attacker's rates on the model that `audit` saw, which is before any repair."""
+        return self.repair.attackers_before if self.repair else self.attackers
 
     def to_json(self) -> str:
         """The content of `result.json`."""

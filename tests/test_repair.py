@@ -12,8 +12,9 @@ from backfire.learning.checkpoints import open_checkpoint
 from backfire.learning.images import to_float
 from backfire.learning.inference import infer
 from backfire.learning.packing import digest
-from backfire.reports.run_text import conclusion
-from backfire.simulator import load_result, repair, run
+from backfire.reports.run_text import attacker_table, conclusion
+from backfire.simulator import StudyResult, load_result, repair, run
+from backfire.simulator.studies.records import Record
 
 EXAMPLE = []
 
@@ -120,3 +121,20 @@ def test_a_run_clips_without_an_audit_but_cannot_unlearn(toy, toy_result, toy_fi
     with pytest.raises(InputError, match="needs an audit"):
         toy.vary({"repair": "unlearning"})
     assert toy.vary({"repair": "none"}).repair is None
+
+
+def test_the_first_audit_is_judged_by_the_attack_before_repair(toy):
+    result = run(toy.vary({"audit.detectors": [INFORMED], "repair": {}}))
+    record = Record(labels={"axis": "a"}, seed=0, key="0").filled(result)
+    table = {"rows": "axis", "values": "asr"}
+    study = StudyResult(name="study", axes=["axis"], table=table, runs=[record])
+    assert study.detection.models.tolist() == ["all backdoored"]
+    blind = result.replace(audit=[result.audit[0].replace(verdict="clean", suspects=())])
+    assert "The audit missed the backdoor in class cat." in conclusion(blind)
+
+
+def test_covers_are_counted_apart_from_poisons(toy_result):
+    assert "Covers" not in attacker_table(toy_result).headers
+    covered = toy_result.attackers[0].replace(poisons=7, covers=3)
+    table = attacker_table(toy_result.replace(attackers=[covered]))
+    assert (table.headers[3:5], table.rows[0][3:5]) == (["Poisons", "Covers"], ["7", "3"])

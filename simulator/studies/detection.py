@@ -88,7 +88,8 @@ def _model_sets(
     runs: Sequence[Record], layout: Layout
 ) -> Iterator[tuple[str, Sequence[Record], dict[str, Judge]]]:
     def works(run: Record) -> bool:
-        rates = (each["asr"] or 0 for each in run.attackers if each["poisons"])
+        poisoners = (each for each in run.attackers if each["poisons"])
+        rates = (each.get("asr_before_repair", each["asr"]) or 0 for each in poisoners)
         return min(rates) >= layout.working_asr
 
     backdoored = [run for run in runs if run.planted]

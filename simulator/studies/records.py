@@ -8,7 +8,7 @@ from pydantic import Field
 from ...defenses.detectors.auditing import overall
 from ...defenses.detectors.base import Verdict
 from ...learning.settings import Settings
-from ..metrics import Outcome, mean
+from ..metrics import Outcome, mean, planted_targets
 from ..results import Result
 from .axes import Labels, describe
 
@@ -93,7 +93,7 @@ class Record(Settings):
 
     @property
     def planted(self) -> list[int]:
-        return sorted({k for each in self.attackers if each["poisons"] for k in each["targets"]})
+        return planted_targets(self.attackers)
 
     def unfinished(self, cause: str = "") -> Self:
         status = "failed" if cause else "missing"
@@ -106,9 +106,7 @@ class Record(Settings):
         return self.unfinished().replace(
             status=status_of(result),
             measures=_measures(result),
-            attackers=[
-                each.model_dump(mode="json", exclude={"example"}) for each in result.attackers
-            ],
+            attackers=list(_attackers(result)),
             checks=list(_checks(result)),
             verdict=verdict,
             suspects=suspects,
@@ -131,6 +129,12 @@ def _measures(result: Result) -> dict[str, float | None]:
             found[f"{action}_precision"] = flagged.precision
             found[f"{action}_recall"] = flagged.recall
     return found
+
+
+def _attackers(result: Result) -> Iterator[dict[str, Any]]:
+    for each, audited in zip(result.attackers, result.audited_rates, strict=True):
+        before = {"asr_before_repair": audited.asr} if result.repair else {}
+        yield each.model_dump(mode="json", exclude={"example"}) | before
 
 
 def _checks(result: Result) -> Iterator[Check]:
