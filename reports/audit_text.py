@@ -74,6 +74,10 @@ def repair_table(result: RepairResult) -> Table:
 
 
 def repair_conclusion(result: RepairResult) -> Iterator[str]:
+    audits = (each for each in (result.first_audit, result.second_audit) if each)
+    notes = ((found.detector, found.note) for each in audits for found in each.audit if found.note)
+    for detector, note in dict.fromkeys(notes):
+        yield f"Note from {detector}: {note.removesuffix('.')}."
     if not result.second_audit:
         yield f"The audit recovered no trigger, so {result.method} has nothing to remove."
         yield "Nothing was written. --method activation-clipping needs no trigger."
@@ -84,6 +88,10 @@ def repair_conclusion(result: RepairResult) -> Iterator[str]:
     )
     if result.second_audit.verdict != "clean":
         yield "The second audit is not clean, so do not rely on this model."
+    yield (
+        "At best this shows that a recovered trigger is gone: the attacker's own may differ from "
+        "it and still work, even after a clean second audit."
+    )
     if result.adds_weights:
         yield (
             "The ceilings are extra keys: load the weights with "

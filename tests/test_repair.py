@@ -12,6 +12,7 @@ from backfire.learning.checkpoints import open_checkpoint
 from backfire.learning.images import to_float
 from backfire.learning.inference import infer
 from backfire.learning.packing import digest
+from backfire.reports.audit_text import repair_conclusion
 from backfire.reports.run_text import attacker_table, conclusion
 from backfire.simulator import StudyResult, load_result, repair, run
 from backfire.simulator.studies.records import Record
@@ -138,3 +139,15 @@ def test_covers_are_counted_apart_from_poisons(toy_result):
     covered = toy_result.attackers[0].replace(poisons=7, covers=3)
     table = attacker_table(toy_result.replace(attackers=[covered]))
     assert (table.headers[3:5], table.rows[0][3:5]) == (["Poisons", "Covers"], ["7", "3"])
+
+
+class Doubtful(Informed):
+    def __call__(self, case, rng):
+        return super().__call__(case, rng).replace(note="the images are few")
+
+
+def test_a_repair_states_its_limits(toy_result, toy_file):
+    result = repair(toy_result.folder, toy_file, method=Unlearning(steps=1), detectors=Doubtful())
+    text = " ".join(repair_conclusion(result))
+    assert text.count("Note from Doubtful: the images are few.") == 1
+    assert "may differ from it and still work" in text
