@@ -107,7 +107,10 @@ def _assigned(node: Any, keys: list[str], value: Any, path: str) -> Any:
         return {"kind": value}  # the old method's settings mean nothing to the new one
     displaced = next((group for group in _ALTERNATIVES if key in group), {key}) - {key}
     kept = {name: item for name, item in table.items() if name not in displaced}
-    return kept | {key: _assigned(table.get(key), rest, value, path)}
+    inner = table.get(key)
+    if key == "mapping" and not isinstance(inner, dict):
+        inner = {}  # its keys are numbers, yet it is no list
+    return kept | {key: _assigned(inner, rest, value, path)}
 
 
 def _anchored(node: Any, folder: Path, key: str = "") -> Any:
@@ -118,6 +121,7 @@ def _anchored(node: Any, folder: Path, key: str = "") -> Any:
     if not isinstance(node, str) or key == "label" or node in NAMED:
         return node
     file, colon, name = node.rpartition(":") if ".py:" in node else (node, "", "")
-    looks_like_a_path = bool(Path(file).suffix) or "/" in file or key.endswith("source")
+    takes_a_folder = key.endswith(("source", "paintings"))
+    looks_like_a_path = bool(Path(file).suffix) or "/" in file or takes_a_folder
     found = looks_like_a_path and (folder / file).exists()
     return f"{folder / file}{colon}{name}" if found else node

@@ -52,6 +52,11 @@ class Checkpoint:
         """Refuse, before any work, a place that `save` could not write."""
         if not self._is_folder(out) and (out.exists() or out.is_symlink()):
             raise InputError(f"'{out}' exists and is never overwritten; choose a new name")
+        if "blueprint" in self.state.metadata and out.suffix.lower() != ".safetensors":
+            raise InputError(
+                f"'{out}' would lose the run's architecture and normalisation; "
+                "give it the suffix .safetensors"
+            )
         check_vacant(out)
 
     def save(self, network: nn.Module, out: Path) -> Path:

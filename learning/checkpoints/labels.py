@@ -13,14 +13,17 @@ from ..files import existing
 
 def read_labels(path: str | Path) -> tuple[str, ...]:
     """A text file with one name a line, or JSON: a list, or a table to or from indices."""
-    content = existing(path).read_bytes()
+    file = existing(path)
+    if file.is_dir():
+        raise InputError(f"'{path}' is a folder; class names come in a text or JSON file")
     try:
+        content = file.read_bytes()
         text = content.decode(
             "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         )
         if text.lstrip().startswith(("[", "{")):
             return names_in(json.loads(text))
-    except (ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cannot read class names from '{path}': {error}") from None
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     return tuple(name.strip() for name in lines[0].split(",")) if len(lines) == 1 else tuple(lines)

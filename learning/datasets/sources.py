@@ -50,10 +50,11 @@ class Data(Settings):
     @classmethod
     def _check_source(cls, given: Any) -> str:
         source = str(given)
-        if source in NAMED or (data_folder() / f"{source}.npz").is_file():
-            return source
         path = Path(source).expanduser()
-        if path.name == source and not path.suffix and not path.exists():
+        bare = path.name == source
+        if source in NAMED or (bare and (data_folder() / f"{source}.npz").is_file()):
+            return source
+        if bare and not path.suffix and not path.exists():
             raise unknown(
                 "dataset", source, [*NAMED, *(f.stem for f in data_folder().glob("*.npz"))]
             )

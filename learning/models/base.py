@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,13 @@ class Model(Method):
     @abstractmethod
     def __call__(self, shape: Shape, classes: int) -> nn.Module:
         """A new network from normalised images [N, C, H, W] to logits [N, classes]."""
+
+    @classmethod
+    def lookup(cls, kind: str) -> type[Self]:
+        library, _, name = kind.partition(":")
+        if library in ("timm", "torchvision") and name not in ("", "create_model"):
+            raise InputError(f"{kind} is a form of --model; here, write {library}.models:{name}")
+        return super().lookup(kind)
 
     @classmethod
     def adapt(cls, foreign: Any, kind: str) -> type["Model"]:
