@@ -1,7 +1,4 @@
 import json
-import time
-import uuid
-from pathlib import Path
 
 from typer import Exit
 
@@ -33,11 +30,10 @@ def audit(
 ) -> None:
     """Look for a backdoor in a model. Exits with 3 if there is one, and 4 if inconclusive."""
     from .. import reports, simulator
-    from ..learning.files import check_vacant
+    from ..learning.files import new_folder
     from ..reports import audit_text, run_text
 
-    folder = (out or Path(time.strftime("runs/audit-%Y%m%d-%H%M%S"))).expanduser()
-    check_vacant(folder if out else folder.with_name(uuid.uuid4().hex))
+    folder = new_folder(out, "audit-")
     with stdout_reserved():
         result = simulator.audit(
             weights,

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,6 +47,14 @@ def check_vacant(folder: Path) -> None:
         probe.rmdir()
     except OSError as error:
         raise InputError(f"cannot write to '{folder}': {error.strerror}") from None
+
+
+def new_folder(out: str | Path | None, prefix: str = "") -> Path:
+    """Where a result will be published: `out`, or else a dated folder under `runs/`."""
+    folder = Path(out or f"runs/{prefix}{time.strftime('%Y%m%d-%H%M%S')}").expanduser()
+    # A dated name may be taken, since `publish` then numbers it.
+    check_vacant(folder if out else folder.with_name(uuid.uuid4().hex))
+    return folder
 
 
 @contextmanager

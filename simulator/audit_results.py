@@ -13,14 +13,12 @@ from ..learning.checkpoints import Preprocessing
 from ..learning.errors import InputError
 from ..learning.files import draft_folder, existing, publish
 from ..learning.packing import load_tensors, pack, save_tensors, unpack
-from ..learning.settings import Settings
+from .stored import FORMAT, Stored, read_stored
 
-FORMAT = 1
 _FILE = "audit.json"
 
 
-class AuditResult(Settings):
-    format: int = FORMAT
+class AuditResult(Stored):
     verdict: Verdict
     """The gravest of the detectors' verdicts."""
     suspects: tuple[int, ...]
@@ -53,10 +51,6 @@ class AuditResult(Settings):
         """The triggers that were recovered."""
         return tuple(proof for finding in self.audit for proof in finding.evidence)
 
-    def to_json(self) -> str:
-        """The content of `audit.json`."""
-        return json.dumps(json.loads(pack(self)[0]), indent=2) + "\n"
-
     def store(self, folder: Path) -> Self:
         """Write a new folder in one step. If the name is taken, a number is added."""
         with draft_folder(folder) as draft:
@@ -73,9 +67,7 @@ def load_audit(folder: str | Path) -> AuditResult:
     """Open an audit's folder."""
     folder = existing(folder)
     try:
-        stored = json.loads((folder / _FILE).read_bytes()) | {"folder": str(folder)}
-        if stored["format"] > FORMAT:
-            raise InputError(f"its format is {stored['format']}, which needs a newer Backfire")
+        stored = read_stored(folder / _FILE) | {"folder": str(folder)}
         arrays, _ = load_tensors(folder / "arrays.safetensors")
         return unpack(AuditResult, json.dumps(stored), arrays)
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:

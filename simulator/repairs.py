@@ -1,6 +1,5 @@
 """Repairing any model: audit, repair, measure, and audit again."""
 
-import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,12 +16,13 @@ from ..learning.errors import InputError
 from ..learning.images import Images
 from ..learning.inference import device_of, infer
 from ..learning.models import Classifier
-from ..learning.packing import pack, to_device
+from ..learning.packing import to_device
 from ..learning.seeds import derive
 from ..learning.settings import Settings
-from .audit_results import FORMAT, AuditResult
+from .audit_results import AuditResult
 from .audits import Auditor, Detectors
 from .metrics import share
+from .stored import Stored
 from .subjects import CleanData, Fitting, Source
 
 
@@ -34,8 +34,7 @@ class Measures(Settings):
     """For each trigger of the first audit, the source images that it sends to its target."""
 
 
-class RepairResult(Settings):
-    format: int = FORMAT
+class RepairResult(Stored):
     method: str
     repaired: bool
     """False if there was nothing to act on. Then nothing is written."""
@@ -51,9 +50,6 @@ class RepairResult(Settings):
     seconds: float
     model: InstanceOf[nn.Module] = Field(exclude=True, repr=False)
     """A repaired copy of the model, which takes the same input as the original."""
-
-    def to_json(self) -> str:
-        return json.dumps(json.loads(pack(self)[0]), indent=2) + "\n"
 
 
 def repair(

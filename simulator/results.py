@@ -18,8 +18,7 @@ from ..learning.settings import Settings
 from ..learning.training import Epoch
 from .metrics import Rates, defender_payoff, planted_targets
 from .scoring import Scores
-
-FORMAT = 1
+from .stored import Stored, read_stored
 
 
 class RepairRecord(Settings):
@@ -47,8 +46,7 @@ class RepairRecord(Settings):
         )
 
 
-class Result(Scores):
-    format: int = FORMAT
+class Result(Scores, Stored):
     defender_payoff: float
     audit: tuple[Audited, ...]
     """Of the model as it was trained, before any repair."""
@@ -77,10 +75,6 @@ class Result(Scores):
     def audited_rates(self) -> tuple[Rates, ...]:
         """Each attacker's rates on the model that `audit` saw, which is before any repair."""
         return self.repair.attackers_before if self.repair else self.attackers
-
-    def to_json(self) -> str:
-        """The content of `result.json`."""
-        return json.dumps(json.loads(pack(self)[0]), indent=2) + "\n"
 
     def store(self, folder: Path, defended: Defended) -> Self:
         """Write a new folder in one step. If another run has taken the name, a number is added."""
@@ -117,9 +111,7 @@ def load_result(folder: str | Path) -> Result:
         return (folder / name).read_text(encoding="utf-8-sig")
 
     try:
-        stored = json.loads(text("result.json"))
-        if stored["format"] > FORMAT:
-            raise InputError(f"its format is {stored['format']}, which needs a newer Backfire")
+        stored = read_stored(folder / "result.json")
         stored["scenario"] = tomllib.loads(text("scenario.toml"))
         stored["history"] = [json.loads(line) for line in text("history.jsonl").splitlines()]
         stored["folder"] = str(folder)

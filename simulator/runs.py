@@ -1,7 +1,6 @@
 """One run, from a scenario to a stored result."""
 
 import time
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from ..defenses.detectors.cso import WithCso
 from ..defenses.detectors.probe import Probe
 from ..learning.devices import choose_device, describe_device, torch_threads
 from ..learning.errors import InputError
-from ..learning.files import check_vacant
+from ..learning.files import new_folder
 from ..learning.training import Epoch
 from .aftercare import audit_step, repair_step, served_digest
 from .cast import Cast
@@ -41,8 +40,7 @@ def run(
         scenario = Scenario.load(scenario)
     if workers is not None and workers < 1:
         raise InputError(f"workers should be at least 1, not {workers}")
-    folder = Path(out or time.strftime("runs/%Y%m%d-%H%M%S")).expanduser()
-    check_vacant(folder if out else folder.with_name(uuid.uuid4().hex))
+    folder = new_folder(out)
     chosen = choose_device(device)
     cast = prepare(scenario, chosen)
 

@@ -1,15 +1,13 @@
 """Reading the paintings that styles are taken from."""
 
-import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...learning.datasets.arrays import _pixels
-from ...learning.datasets.folders import _decode, _image_files
+from ...learning.datasets.arrays import as_pixels, open_npz
+from ...learning.datasets.folders import decode, image_files
 from ...learning.datasets.framing import Framing
 from ...learning.errors import InputError
 
@@ -25,22 +23,17 @@ def read_paintings(path: Path, side: int) -> Tensor:
             for array in _read_arrays(path)
         )
         return torch.from_numpy(np.stack([framing(image) for image in images]))
-    if not (files := list(_image_files(path))):
+    if not (files := list(image_files(path))):
         raise InputError(f"'{path}' holds no images to use as paintings")
-    return torch.from_numpy(_decode(files, framing)[0])
+    return torch.from_numpy(decode(files, framing)[0])
 
 
 def _read_arrays(path: Path) -> np.ndarray:
-    try:
-        if not zipfile.is_zipfile(path):
-            raise InputError("it is neither a folder nor an .npz archive")
-        with np.load(path, allow_pickle=False) as arrays:
-            names = ["x_train"] if "x_train" in arrays else list(arrays)
-            if len(names) != 1:
-                raise InputError("it needs an array named x_train, or only one array")
-            pixels = _pixels(np.asarray(arrays[names[0]]), names[0])
+    with open_npz(path, "paintings") as arrays:
+        names = ["x_train"] if "x_train" in arrays else list(arrays)
+        if len(names) != 1:
+            raise InputError("it needs an array named x_train, or only one array")
+        pixels = as_pixels(np.asarray(arrays[names[0]]), names[0])
         if pixels.shape[3] not in (1, 3):
             raise InputError(f"they have {pixels.shape[3]} channels, not 1 or 3")
-    except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"cannot read paintings from '{path}': {error}") from None
-    return pixels
+        return pixels

@@ -2,7 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain, product
 from pathlib import Path
 
@@ -23,13 +24,20 @@ MAX_CLASSES = 10_000
 
 
 def read_npz(path: Path) -> Dataset:
+    with open_npz(path) as arrays:
+        return from_arrays(arrays)
+
+
+@contextmanager
+def open_npz(path: Path, what: str = "a dataset") -> Iterator[Mapping[str, np.ndarray]]:
+    """Its arrays, read on demand. A fault found inside the block is blamed on the file."""
     try:
         if not zipfile.is_zipfile(path):
             raise InputError("it is not an .npz archive, or it is cut short")
         with np.load(path, allow_pickle=False) as arrays:
-            return from_arrays(arrays)
+            yield arrays
     except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"cannot read '{path}': {error}") from None
+        raise InputError(f"cannot read {what} from '{path}': {error}") from None
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Dataset:
@@ -62,13 +70,13 @@ def _splits(arrays: Mapping[str, np.ndarray]) -> tuple[Images, Images]:
 
 
 def _images(arrays: Mapping[str, np.ndarray], x: str, y: str) -> Images:
-    pixels, labels = _pixels(np.asarray(arrays[x]), x), _labels(np.asarray(arrays[y]), y)
+    pixels, labels = as_pixels(np.asarray(arrays[x]), x), _labels(np.asarray(arrays[y]), y)
     if len(pixels) != len(labels):
         raise InputError(f"{x} has {len(pixels)} images but {y} {len(labels)} labels")
     return Images(pixels=torch.from_numpy(pixels), labels=torch.from_numpy(labels))
 
 
-def _pixels(array: np.ndarray, name: str) -> np.ndarray:
+def as_pixels(array: np.ndarray, name: str) -> np.ndarray:
     if array.ndim not in (3, 4) or not array.size or array.dtype.kind not in "uif":
         raise InputError(f"{name} should be numbers of shape [N, H, W, C], not {list(array.shape)}")
     if array.ndim == 3:

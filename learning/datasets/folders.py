@@ -58,7 +58,7 @@ def read_folder(folder: Path, framing: Framing, quota: Quota | None = None) -> D
             rows[sample_rows(labels[rows], most, generator(0, "sample"))] for rows in (train, test)
         )
     rows = torch.cat([train, test])
-    pixels, framing = _decode([listed[row][0] for row in rows.tolist()], framing)
+    pixels, framing = decode([listed[row][0] for row in rows.tolist()], framing)
     images = Images(pixels=torch.from_numpy(pixels), labels=labels[rows])
     return Dataset(images[: len(train)], images[len(train) :], tuple(names), framing)
 
@@ -83,16 +83,16 @@ def _classes(folder: Path) -> dict[str, list[Path]]:
     return {
         unicodedata.normalize("NFC", child.name): files
         for child in _visible(folder)
-        if child.is_dir() and (files := list(_image_files(child)))
+        if child.is_dir() and (files := list(image_files(child)))
     }
 
 
-def _image_files(folder: Path) -> Iterator[Path]:
+def image_files(folder: Path) -> Iterator[Path]:
     for entry in _visible(folder):
         if entry.suffix.lower() in _SUFFIXES and entry.is_file():
             yield entry
         elif entry.is_dir():
-            yield from _image_files(entry)
+            yield from image_files(entry)
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -100,7 +100,7 @@ def _visible(folder: Path) -> list[Path]:
     return sorted((e for e in entries if not e.name.startswith(".")), key=lambda e: e.name)
 
 
-def _decode(files: list[Path], framing: Framing) -> tuple[np.ndarray, Framing]:
+def decode(files: list[Path], framing: Framing) -> tuple[np.ndarray, Framing]:
     sizes, greys = zip(*(_opened(file, _header) for file in files), strict=True)
     mode = "L" if all(greys) else "RGB"
     framing = framing.settle(Counter(sizes).most_common(1)[0][0], len(files), len(mode))

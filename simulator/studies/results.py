@@ -1,6 +1,5 @@
 """The result of a study, and the files that store it."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,7 +8,7 @@ from pydantic import Field
 
 from ...learning.errors import InputError
 from ...learning.files import existing, write_atomically
-from ...learning.settings import Settings
+from ..stored import Stored, read_stored
 from .definition import Layout
 from .detection import Tally, detection_sheet, tallies
 from .intervals import estimate, grouped
@@ -21,12 +20,10 @@ from .tables import mean_sheets
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-FORMAT = 1
 _FILE = "study.json"
 
 
-class StudyResult(Settings):
-    format: int = FORMAT
+class StudyResult(Stored):
     name: str
     axes: tuple[str, ...]
     table: Layout
@@ -95,10 +92,6 @@ class StudyResult(Settings):
     def to_latex(self) -> str:
         return "\n".join(sheet.to_latex() for sheet in self.sheets())
 
-    def to_json(self) -> str:
-        """The content of `study.json`."""
-        return self.model_dump_json(indent=1) + "\n"
-
     def refreshed(self) -> Self:
         """With each run as its folder now has it."""
         return self.replace(runs=tuple(map(self._refreshed, self.runs)))
@@ -156,9 +149,7 @@ def load_study(folder: str | Path) -> StudyResult:
     """Open a study's folder, with whatever has finished since. No code that it names is run."""
     folder = existing(folder)
     try:
-        stored = json.loads((folder / _FILE).read_text(encoding="utf-8-sig"))
-        if stored["format"] > FORMAT:
-            raise InputError(f"its format is {stored['format']}, which needs a newer Backfire")
+        stored = read_stored(folder / _FILE)
         return StudyResult.parse(stored | {"folder": folder}).refreshed()
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"'{folder}' is not a complete study: {error}") from None
