@@ -2,12 +2,13 @@
 
 import hashlib
 import inspect
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property, partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -21,14 +22,17 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 def fingerprint(*parts: Settings | str | int | None, code: tuple[str, ...] = ()) -> str:
-    """A hash of the parts, of the users' methods in them, and of our folders named in `code`."""
+    """A hash of the parts, of the users' methods and files in them, and of our folders `code`."""
     pieces = [torch.__version__, *map(_folder_digest, ("learning", *code))]
     for part in parts:
         if isinstance(part, Settings):
             text, tensors = pack(part)
             pieces.append(digest(tensors, text))
-            for method in _methods_in(part):
-                pieces.extend(_definition(type(method), set()))
+            for value in _within_methods(part):
+                if isinstance(value, Method) and not is_built_in(type(value)):
+                    pieces.extend(_definition(type(value), set()))
+                elif isinstance(value, str | Path):
+                    pieces.extend(map(_file_digest, _files_at(Path(value))))
         else:
             pieces.append(repr(part))
     return hashlib.sha256("\0".join(pieces).encode()).hexdigest()[:32]
@@ -40,15 +44,28 @@ def _folder_digest(folder: str) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _methods_in(value: Any) -> Iterator[Method]:
-    if isinstance(value, Method) and not is_built_in(type(value)):
+def _file_digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _files_at(path: Path) -> list[Path]:
+    """What a setting names, if it is a path. A word that is also a folder's name is not one."""
+    if os.path.isfile(path):  # noqa: PTH113, unlike pathlib it never raises
+        return [path]
+    is_folder = path.is_absolute() and path.name and os.path.isdir(path)  # noqa: PTH112
+    return [file for file in sorted(path.rglob("*")) if file.is_file()] if is_folder else []
+
+
+def _within_methods(value: Any, inside: bool = False) -> Iterator[Any]:
+    """Every method in a value, and every setting of one."""
+    if inside := inside or isinstance(value, Method):
         yield value
     if isinstance(value, Settings):
         value = vars(value)
     if isinstance(value, dict):
         value = list(value.values())
     for item in value if isinstance(value, list | tuple) else ():
-        yield from _methods_in(item)
+        yield from _within_methods(item, inside)
 
 
 def _definition(value: Any, seen: set[int]) -> Iterator[str]:
@@ -67,8 +84,12 @@ def _definition(value: Any, seen: set[int]) -> Iterator[str]:
             inner = [value.__code__, value.__defaults__, value.__kwdefaults__, *used, *closed]
         case CodeType():
             inner = [value.co_code, value.co_names, value.co_consts]
-        case staticmethod() | classmethod():
-            inner = [value.__func__]
+        case MethodType():
+            inner = [value.__func__, value.__self__]
+        case partial():
+            inner = [value.func, value.args, value.keywords]
+        case cached_property():
+            inner = [value.func]
         case property():
             inner = [value.fget]
         case dict():
@@ -77,6 +98,12 @@ def _definition(value: Any, seen: set[int]) -> Iterator[str]:
             inner = value
         case set() | frozenset():
             inner = sorted(map(repr, value))
+        case _ if "__wrapped__" in dir(value):  # static and class methods, and decorated functions
+            inner = [value.__wrapped__]
+        case _ if _is_users(type(value)) and id(value) not in seen:
+            seen.add(id(value))
+            plain = hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module)
+            inner = [type(value), vars(value) if plain else _constant(value)]
         case _:
             yield _constant(value)
             return
@@ -101,7 +128,8 @@ def _array_digest(value: Any) -> str:
 
 def _own_members(owner: type | ModuleType) -> list[Any]:
     """Functions, and constants that neither Python nor pydantic put there."""
-    return [
+    private = getattr(owner, "__private_attributes__", {}).values()
+    return [each.default_factory or each.default for each in private] + [
         member
         for name, member in sorted(vars(owner).items())
         if isinstance(member, FunctionType) or not name.startswith(("__", "_abc", "model_config"))

@@ -95,6 +95,8 @@ class Method(Settings):
 
     @model_serializer(mode="wrap")
     def _with_kind(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        # Classes from a notebook or a factory can share a name. It must read back as this one.
+        _BY_KIND[self.role, self.kind] = type(self)
         return {"kind": self.kind} | dump(self)
 
 

@@ -10,14 +10,15 @@ import torch
 
 from backfire import reports
 from backfire.agents import Stamp, Trigger
-from backfire.defenses import Defense
+from backfire.defenses import Defense, NoDefense
 from backfire.learning import InputError, Job, Transform
 from backfire.learning.cache import cache_folder
 from backfire.learning.files import draft_folder, publish
+from backfire.learning.fingerprints import fingerprint
 from backfire.simulator import load_result, run
 
 OWN_DEFENSE = """
-from backfire.defenses import Defense
+from backfire.defenses import Defense, NoDefense
 from backfire.learning import Job
 
 def seed():
@@ -125,6 +126,48 @@ def test_a_class_redefined_in_a_notebook_is_not_served_its_old_results(brief):
 
     assert model_with(0) == model_with(0) != model_with(1)
     assert len(Path("fits.log").read_bytes()) == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "class Mine(NoDefense):\n    _n: int = 100",
+        "@cache\ndef n(): return 100\nclass Mine(NoDefense):\n    def f(self): return n()",
+        "class Mine(NoDefense):\n    @cached_property\n    def n(self): return 100",
+        "class Mine(NoDefense):\n    @staticmethod\n    def n(): return 100",
+        "n = partial(lambda x: x, 100)\nclass Mine(NoDefense):\n    def f(self): return n()",
+        "class A:\n    def n(self): return 100\na = A()\n"
+        "class Mine(NoDefense):\n    def f(self): return a.n()",
+    ],
+)
+def test_a_fingerprint_follows_an_edit_however_it_is_reached(body):
+    def key(source):
+        cell = {"__name__": "__main__", "NoDefense": NoDefense}
+        exec(f"from functools import *\n{source}", cell)
+        return fingerprint(cell["Mine"]())
+
+    assert key(body) == key(body) != key(body.replace("100", "200"))
+
+
+def test_a_fingerprint_follows_a_file_that_a_setting_names():
+    class Reads(NoDefense):
+        file: str
+
+    keys = set()
+    for content in (b"1", b"2", b"1"):
+        Path("n.txt").write_bytes(content)
+        keys.add(fingerprint(Reads(file="n.txt")))
+    assert len(keys) == 2
+
+
+def test_classes_that_share_a_name_stay_apart(brief):
+    def make():
+        class Mine(NoDefense): ...
+
+        return Mine
+
+    first, _ = make(), make()
+    assert type(brief.replace(defense=first()).vary({"seed": 2}).defense) is first
 
 
 def test_opening_a_result_runs_no_code_that_it_names(brief):

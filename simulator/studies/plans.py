@@ -1,12 +1,10 @@
 """Which runs a study needs, which of them are left, and whether those can work."""
 
-import hashlib
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -80,24 +78,8 @@ class Plan:
 
 def run_key(scenario: Scenario) -> str:
     """The hardware is left out, so that shards on unlike machines agree on what is done."""
-    settings = scenario.model_dump(exclude={"data"})
-    files = [file for path in _paths(settings) for file in (path, *sorted(path.rglob("*")))]
-    contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
     code = ("agents", "defenses", "simulator")
-    return fingerprint(scenario, scenario.data.load().digest, *contents, code=code)[:16]
-
-
-def _paths(value: Any) -> Iterator[Path]:
-    """The files and folders that settings name, such as a partition's or a decoder's."""
-    if isinstance(value, dict):
-        value = [item for key, item in value.items() if key != "kind"]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _paths(item)
-    elif isinstance(value, str | Path) and os.path.exists(value):  # noqa: PTH110, never raises
-        path = Path(value)
-        if path.is_file() or (path.is_absolute() and path.name):
-            yield path
+    return fingerprint(scenario, scenario.data.load().digest, code=code)[:16]
 
 
 def _by_data(point: Point) -> str:
