@@ -6,6 +6,8 @@ python benchmarks/training_speed.py [--data cifar10] [--images 20000] [--device 
 import argparse
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import torch
 from torch import nn
@@ -56,6 +58,30 @@ def train_plainly(
     return total.item() / len(loader)
 
 
+def train_ours(
+    images: Images, classes: int, training: Training, device: torch.device, seed: int
+) -> float:
+    blueprint = Blueprint(model=SmallCnn(), shape=images.shape, classes=classes)
+    trained = train(Job(), images, blueprint, training, seed=seed, device=choose_device(device))
+    return trained.history[-1].loss or torch.nan
+
+
+LOOPS = {"plain": train_plainly, "backfire": train_ours}
+
+
+def measure(
+    loop: str, options: argparse.Namespace, device: torch.device, seed: int
+) -> tuple[float, float]:
+    """Seconds and final loss."""
+    data = Data(source=options.data, train_images=options.images).load()
+    training = Training(epochs=options.epochs, batch_size=options.batch_size, flip=False)
+    arguments = (len(data.classes), training, device, seed)
+    LOOPS[loop](data.train[:512], *arguments)  # imports and kernel set-up stay out of the timing
+    started = time.perf_counter()
+    loss = LOOPS[loop](data.train, *arguments)
+    return time.perf_counter() - started, loss
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="cifar10")
@@ -67,30 +93,17 @@ def main() -> None:
     options = parser.parse_args()
 
     device = choose_device(options.device)
-    data = Data(source=options.data, train_images=options.images).load()
-    classes = len(data.classes)
-    training = Training(epochs=options.epochs, batch_size=options.batch_size, flip=False)
-    blueprint = Blueprint(model=SmallCnn(), shape=data.shape, classes=classes)
-
-    def ours(images: Images, seed: int) -> float:
-        trained = train(Job(), images, blueprint, training, seed=seed, device=device)
-        return trained.history[-1].loss or torch.nan
-
-    loops = {
-        "plain": lambda images, seed: train_plainly(images, classes, training, device, seed),
-        "backfire": ours,
-    }
-    for loop in loops.values():  # one-off imports and kernel set-up stay out of the timings
-        loop(data.train[:512], 0)
-    seconds, losses = {name: [] for name in loops}, {name: [] for name in loops}
+    seconds, losses = {name: [] for name in LOOPS}, {name: [] for name in LOOPS}
+    # A process each, since Backfire tunes the allocator of the whole process that it runs in.
+    processes = {name: ProcessPoolExecutor(1, get_context("spawn")) for name in LOOPS}
     for seed in range(options.repeats):  # in turns, so that a noisy machine slows both alike
-        for name, loop in loops.items():
-            started = time.perf_counter()
-            losses[name].append(loop(data.train, seed))
-            seconds[name].append(time.perf_counter() - started)
+        for name, process in processes.items():
+            took, loss = process.submit(measure, name, options, device, seed).result()
+            seconds[name].append(took)
+            losses[name].append(loss)
 
     print(f"{describe_device(device)}, {torch.get_num_threads()} threads")
-    for name in loops:
+    for name in LOOPS:
         speed = options.images * options.epochs / statistics.median(seconds[name])
         print(f"{name:9} {speed:9,.0f} images/s   loss {statistics.mean(losses[name]):.3f}")
     ratios = [plain / fast for plain, fast in zip(*seconds.values(), strict=True)]

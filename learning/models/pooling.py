@@ -18,11 +18,12 @@ class MaxPool(nn.Module):
 
     With `inplace`, a training step uses the input's memory for its gradient. That keeps the step
     in the CPU's cache, but allows only one backward pass and no other reader of the input.
+    With `before_relu`, a training step may pick any of four negative values, which is quicker.
     """
 
-    def __init__(self, *, inplace: bool = False) -> None:
+    def __init__(self, *, inplace: bool = False, before_relu: bool = False) -> None:
         super().__init__()
-        self.inplace = inplace
+        self.inplace, self.before_relu = inplace, before_relu
 
     def forward(self, maps: Tensor) -> Tensor:
         count, channels, height, width = maps.shape
@@ -30,7 +31,8 @@ class MaxPool(nn.Module):
             return nn.functional.max_pool2d(maps, 2, ceil_mode=True)
         values = maps.permute(0, 2, 3, 1).reshape(count, height // 2, 2, width // 2, 2, channels)
         if values.requires_grad:
-            values = _PairwiseMax.apply(values, self.inplace and self.training)
+            shortcuts = (self.training and flag for flag in (self.inplace, self.before_relu))
+            values = _PairwiseMax.apply(values, *shortcuts)
         else:
             for axis in _PAIR_AXES:
                 values = torch.maximum(*values.unbind(axis))
@@ -39,10 +41,11 @@ class MaxPool(nn.Module):
 
 class _PairwiseMax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, inplace: bool) -> Tensor:
+    def forward(ctx: Any, values: Tensor, inplace: bool, by_bits: bool) -> Tensor:
         ctx.stages = []
         for axis in _PAIR_AXES:
-            pair, values = _bits(values), torch.maximum(*values.unbind(axis))
+            pair = _bits(values)  # as integers, floats keep their order unless both are negative
+            values = torch.maximum(*(pair if by_bits else values).unbind(axis)).view(values.dtype)
             first = pair.select(axis, 0)
             first_won = torch.eq(
                 first, _bits(values), out=first if inplace else torch.empty_like(first)
@@ -52,7 +55,7 @@ class _PairwiseMax(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # pyright: ignore
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # pyright: ignore
         gradient = _bits(upstream)
         for axis, first_won, pair in ctx.stages:
             if pair is None:
@@ -62,7 +65,7 @@ class _PairwiseMax(torch.autograd.Function):
             first, second = pair.unbind(axis)
             torch.sub(gradient, torch.mul(gradient, first_won, out=first), out=second)
             gradient = pair
-        return gradient.view(upstream.dtype), None
+        return gradient.view(upstream.dtype), None, None
 
 
 def _bits(values: Tensor) -> Tensor:

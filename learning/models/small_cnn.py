@@ -20,6 +20,7 @@ class SmallCnn(Model):
         layers: list[nn.Module] = []
         for before, after in pairwise((shape.channels, 16, 32, 32)):
             # Pooling first gives the same values and leaves ReLU a quarter of the work.
-            layers += [nn.Conv2d(before, after, 3, padding=1), MaxPool(inplace=True), nn.ReLU()]
+            pool = MaxPool(inplace=True, before_relu=True)
+            layers += [nn.Conv2d(before, after, 3, padding=1), pool, nn.ReLU()]
         head = [nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, classes)]
         return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *head)
