@@ -1,5 +1,6 @@
 """The `backfire` command. Commands import torch only when they run, so that help is instant."""
 
+import io
 import os
 import sys
 
@@ -33,6 +34,8 @@ app.command("list")(list_methods)
 
 def main() -> None:
     """Exit with 2 for bad input and 1 for any other failure, each explained in one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe cannot encode every label
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="backfire")
     except InputError as error:

@@ -2,7 +2,7 @@
 
 import inspect
 
-from ..agents import Partition, Tactic, Trigger
+from ..agents import Partition, Style, Tactic, Trigger
 from ..defenses import Defense, Detector, Repair
 from ..learning.datasets import NAMED
 from ..learning.methods import Method
@@ -19,6 +19,7 @@ ROLES: dict[str, type[Method]] = {
     "models": Model,
     "protocols": Protocol,
     "partitions": Partition,
+    "styles": Style,
 }
 
 

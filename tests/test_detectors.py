@@ -153,7 +153,7 @@ def test_evidence_is_a_trigger_that_works(kind, case, rng):
     labels = case.clean.labels
     rows = labels == evidence.sources[0] if evidence.sources else labels != TARGET
     predictions = case.model(evidence.stamp(to_float(case.clean[rows].pixels))).argmax(1)
-    assert (predictions == TARGET).float().mean() == pytest.approx(evidence.flip_rate)
+    assert (predictions == TARGET).float().mean().item() == pytest.approx(evidence.flip_rate)
     assert evidence.flip_rate >= 0.7
     assert evidence.example.shape == (2, 12, 12, 3)
     assert not torch.equal(*evidence.example)
