@@ -25,6 +25,7 @@ from backfire.simulator import Scenario
 
 CLASSES, TARGET = 6, 2
 NARROW = {"width": 4, "levels": 1}
+UNICORN = NARROW | {"pretraining_epochs": 60, "epochs": 10, "mask_steps": 3, "batch_size": 8}
 BTI = NARROW | {"pretraining_epochs": 20, "epochs": 60, "rate": 0.01, "shift": 0, "flip": False}
 TINY = {
     "mmbd": {"starts": 3, "steps": 40},
@@ -35,7 +36,7 @@ TINY = {
     "nc-cso": {"rounds": 60},
     "pt-red": {"steps": 100, "rate": 0.01},
     "pt-red-cso": {"steps": 100, "rate": 0.01},
-    "unicorn": NARROW | {"pretraining_epochs": 60, "epochs": 10, "mask_steps": 3, "batch_size": 8},
+    "unicorn": UNICORN | {"threshold": 0.3},  # ten epochs reach 0.35 to 1, by the seed
     "bti-dbf": BTI,
     "bti-dbf-2": BTI | {"threshold": 0.18},  # so short a schedule never draws every image
 }
