@@ -21,10 +21,13 @@ def show(*parts: "str | Table") -> None:
         if isinstance(part, str):
             screen.print(f"\n{part}")
         elif part.rows:
-            drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+            drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
             for index, header in enumerate(part.headers):
-                side = "right" if part.is_numeric(index) else "left"
-                drawn.add_column(header, justify=side, overflow="fold")
+                if part.is_numeric(index):  # its header wraps, which leaves the room to the text
+                    words = [*header.split(), *(row[index] for row in part.rows)]
+                    drawn.add_column(header, justify="right", width=max(map(len, words)))
+                else:
+                    drawn.add_column(header, overflow="fold")
             for row in part.rows:
                 drawn.add_row(*row)
             screen.line()
