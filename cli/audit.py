@@ -1,10 +1,8 @@
-import json
-
 from typer import Exit
 
 from . import model_options as shared
 from .options import Device, Json, Open, Out
-from .terminal import announce, show, stdout_reserved
+from .terminal import announce, show, show_json, stdout_reserved
 
 _STATUS = {"clean": 0, "backdoor": 3, "inconclusive": 4}
 
@@ -53,7 +51,7 @@ def audit(
         ).store(folder)
         page = reports.write(result)
     if as_json:
-        print(json.dumps(json.loads(result.to_json()) | {"folder": str(result.folder)}, indent=2))
+        show_json(result, result.folder)
     else:
         show(
             audit_text.setting(result),

@@ -1,10 +1,9 @@
-import json
 from typing import Annotated
 
 from typer import Argument
 
 from .options import Changes, Device, Json, Open, Out, Workers
-from .terminal import announce, show, stdout_reserved
+from .terminal import announce, show, show_json, stdout_reserved
 
 _MOST_ROWS = 20
 
@@ -28,7 +27,7 @@ def run(
         result = simulator.run(settings, out=out, device=device, workers=workers)
         page = reports.write(result)
     if as_json:
-        print(json.dumps(json.loads(result.to_json()) | {"folder": str(result.folder)}, indent=2))
+        show_json(result, result.folder)
     else:
         show(
             run_text.setting(result),

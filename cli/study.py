@@ -1,4 +1,3 @@
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -6,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from .options import Changes, Device, Json, Open
-from .terminal import announce, show, stdout_reserved
+from .terminal import announce, show, show_json, stdout_reserved
 
 
 def study(
@@ -43,7 +42,7 @@ def study(
             else studies.study(settings, on_run=_tell, **options)
         )
     if as_json:
-        print(json.dumps(result.model_dump(mode="json") | {"folder": str(result.folder)}, indent=2))
+        show_json(result, result.folder)
     else:
         show(*study_text.for_terminal(result))
     if isinstance(result, studies.StudyResult):

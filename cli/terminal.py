@@ -1,5 +1,6 @@
-"""Printing for people. Text from users is never read as markup."""
+"""Printing results. Text from users is never read as markup."""
 
+import json
 import sys
 import webbrowser
 from contextlib import AbstractContextManager, redirect_stdout
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ..learning.settings import Settings
     from ..reports.tables import Table
 
 
@@ -32,6 +34,13 @@ def show(*parts: "str | Table") -> None:
                 drawn.add_row(*row)
             screen.line()
             screen.print(drawn)
+
+
+def show_json(result: "Settings", folder: Path | None) -> None:
+    """Print a result as it is stored, with where it is stored."""
+    from ..learning.packing import pack
+
+    print(json.dumps(json.loads(pack(result)[0]) | {"folder": str(folder)}, indent=2))
 
 
 def stdout_reserved() -> AbstractContextManager[object]:
