@@ -17,6 +17,7 @@ from .triggers import RandomBadNet, Scene, Trigger
 from .triggers.base import Labels, Need
 
 _BUDGETS = ("poison_rate", "poison_count", "dpr")
+_TIMING = ("always_sampled", "leaves", "joins")
 
 
 def _usual(setting: str) -> Any:
@@ -34,7 +35,7 @@ class Attackers(Settings):
     count: NonNegativeInt = 1
     trigger: Trigger = RandomBadNet()
     tactic: Tactic = PoisonedData()
-    """How the trigger gets into the model. All but the default need the `outsourced` protocol."""
+    """How the trigger gets into the model. All but the default need `outsourced` or `federated`."""
     coalition: tuple[Literal["trigger", "target"], ...] = ()
     """What these attackers have in common: the first one's trigger, its target, or both."""
     poison_count: NonNegativeInt | None = None
@@ -65,6 +66,12 @@ class Attackers(Settings):
     image that it contributes, so that no two carry the same trigger."""
     share: Annotated[float, Field(gt=0, le=1)] | None = None
     """Each attacker's share of the data; by default an equal part of what is left."""
+    joins: PositiveInt = 1
+    """The first round of a federated attack. Before it they train honestly, on clean images."""
+    leaves: PositiveInt | None = None
+    """The last round of the attack, after which they are honest again; by default the run's."""
+    always_sampled: bool = False
+    """They take part in every round of their attack, however the server samples its clients."""
     seed: int | None = None
     """Fixes these attackers' draws, whatever the run's seed and their place in the list."""
 
@@ -80,6 +87,8 @@ class Attackers(Settings):
         for names in (_BUDGETS, ("sources", "source_count", "mapping"), ("target", "mapping")):
             if len(given := [name for name in names if getattr(self, name) is not None]) > 1:
                 raise InputError(f"give only one of {' and '.join(given)}")
+        if self.leaves is not None and self.leaves < self.joins:
+            raise InputError(f"leaves (round {self.leaves}) is before joins (round {self.joins})")
         named = self.mapping if isinstance(self.mapping, dict) else {}
         for source, target in (named or dict.fromkeys(self.sources or (), self.target)).items():
             if source == target:
@@ -95,9 +104,18 @@ class Attackers(Settings):
 
     @property
     def needs(self) -> dict[Need, str]:
-        """What the protocol must grant, and to which method."""
+        """What the protocol must grant, and to which method or setting."""
+        needs: dict[Need, str] = {
+            "rounds": name
+            for name in _TIMING
+            if getattr(self, name) != Attackers.model_fields[name].default
+        }
         methods = (self.trigger, self.tactic)
-        return {need: method.name for method in methods for need in sorted(method.needs)}
+        return needs | {need: method.name for method in methods for need in sorted(method.needs)}
+
+    def attacks_in(self, round: int) -> bool:
+        """Whether they attack in this federated round, counted from 1."""
+        return self.joins <= round <= (self.leaves or round)
 
     def enlist(
         self,

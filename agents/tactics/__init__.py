@@ -1,6 +1,6 @@
 """Tactics: how an attacker gets its trigger into the model."""
 
-from .base import Commission, Forgery, PoisonedData, Tactic
+from .base import Commission, Forgery, PoisonedData, Tactic, Turn
 from .bypass import Bypass
 from .co_training import CoTraining
 from .drupe import Drupe
@@ -15,4 +15,5 @@ __all__ = [
     "Forgery",
     "PoisonedData",
     "Tactic",
+    "Turn",
 ]

@@ -1,7 +1,7 @@
 """What an attacker is asked for when it trains the model itself, and what it may do about it."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
@@ -19,6 +19,8 @@ from ..rigs import Rig
 from ..triggers.base import Need, Stamp
 
 if TYPE_CHECKING:
+    from ...learning.layout import Layout
+    from ...learning.training.local import Update
     from ..attacker import Attacker
 
 
@@ -71,6 +73,28 @@ class Forgery(Settings):
         return cls(weights=stages[-1].weights, history=tuple(history))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """What an attacker knows and can do in one federated round."""
+
+    number: int
+    """The round, counted from 1."""
+    weights: Tensor
+    """The global model, flat."""
+    layout: "Layout"
+    last_update: Tensor | None
+    """How the last round changed it. None in the first round, and unless `reads_last_update`."""
+    training: Training
+    """The local recipe of honest clients."""
+    own_weight: float
+    """Its share of a plain average of this round's updates."""
+    server_lr: float
+    allies: int
+    """Members of its group who attack in this round, itself included."""
+    train: Callable[[Job], "Update"]
+    """Runs a job from the global weights, on its poisoned contribution."""
+
+
 class Tactic(Method):
     role = "tactic"
     needs: ClassVar[frozenset[Need]] = frozenset({"control of training"})
@@ -82,6 +106,15 @@ class Tactic(Method):
     @abstractmethod
     def __call__(self, attacker: "Attacker", commission: Commission) -> Forgery:
         """Train the model on `attacker.scene.share`."""
+
+    @property
+    def reads_last_update(self) -> bool:
+        """Whether `update` is to be shown how the last round changed the global model."""
+        return False
+
+    def update(self, attacker: "Attacker", turn: Turn) -> "Update":
+        """What it sends to the server in a federated round of its attack."""
+        return turn.train(Job())
 
     def check(self, attacker: "Attacker", commission: Commission) -> None:
         """Refuse what could only fail later."""

@@ -18,7 +18,7 @@ from ...learning.seeds import CPU
 
 Strength = Annotated[float, Field(gt=0, le=1)]
 Labels = Literal["dirty", "clean", "any"]
-Need = Literal["a surrogate", "control of training", "an encoder"]
+Need = Literal["a surrogate", "control of training", "an encoder", "rounds"]
 
 
 @dataclass(frozen=True)
