@@ -1,5 +1,6 @@
-"""Finding the files that users name, and writing ours whole or not at all."""
+"""Finding and reading the files that users name, and writing ours whole or not at all."""
 
+import json
 import os
 import shutil
 import time
@@ -10,6 +11,7 @@ from difflib import get_close_matches
 from itertools import count
 from pathlib import Path
 
+from . import limits
 from .errors import InputError
 
 
@@ -22,6 +24,26 @@ def existing(path: str | Path) -> Path:
     nearest = get_close_matches(path.name, neighbours, n=1)
     hint = f"; did you mean '{path.with_name(nearest[0])}'?" if nearest else ""
     raise InputError(f"no such file or folder: '{path}'{hint}")
+
+
+def read_text(path: str | Path) -> str:
+    """A user's text file, with `\\n` line ends. It is UTF-8, or what its byte-order mark says."""
+    path = existing(path)
+    try:
+        with path.open("rb") as file:
+            content = file.read(limits.TEXT_BYTES + 1)
+        if len(content) > limits.TEXT_BYTES:
+            most = limits.in_units(limits.TEXT_BYTES)
+            raise InputError(f"'{path}' is too large; the limit for a text file is {most}")
+        text = content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise InputError(f"cannot read '{path}': {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"'{path}' is not UTF-8 text (line {line}); save it as UTF-8, or as CSV UTF-8"
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -7,14 +7,14 @@ from typing import Any
 
 from ..learning.datasets import NAMED
 from ..learning.errors import InputError, unknown
-from ..learning.files import existing
+from ..learning.files import existing, read_text
 from ..learning.settings import Settings
 
-_BUILT_IN_FOLDERS = {"scenario": ".", "study": "studies"}
+_BUILT_IN_FOLDERS = {"scenario": ".", "study": "studies", "game": "games"}
 
 
 def built_in_documents(what: str) -> dict[str, Path]:
-    """The scenarios or studies that ship with Backfire, by name."""
+    """The scenarios, studies or games that ship with Backfire, by name."""
     folder = Path(__file__).parent.parent / "scenarios" / _BUILT_IN_FOLDERS[what]
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
@@ -28,10 +28,8 @@ def read_document(source: str | Path, what: str) -> dict[str, Any]:
         path = built_in[path.stem]
     path = existing(path)
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"'{path}' is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+        document = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
         raise InputError(f"cannot read '{path}': {error}") from None
     return _anchored(document, path.resolve().parent)
 
