@@ -10,6 +10,7 @@ from torch import Tensor
 from ..agents.labels import NO_GOAL, LabelPolicy, among
 from ..learning.packing import Array
 from ..learning.settings import Settings
+from .rounds import Lifespan
 
 _COLLAPSED_SHARE = 0.95
 
@@ -57,6 +58,12 @@ class Outcome(Rates):
     control_triggered_accuracy: float | None
     asr_by_trigger: dict[str, float | None] = {}
     """Of an attacker with several triggers, whose other rates are over an even mix of them."""
+    landings: tuple[float, ...] = ()
+    """For each class, the share of its triggered images of other classes that go there."""
+    untriggered_landings: tuple[float, ...] = ()
+    """The same without the trigger."""
+    lifespan: Lifespan | None = None
+    """In a federated run."""
     payoff: float
     example: Array
     """A test image without and with the trigger: uint8, [2, H, W, C]."""
@@ -82,6 +89,12 @@ def rates(predictions: Tensor, labels: Tensor, policy: LabelPolicy) -> Rates:
         triggered_accuracy=share(predictions == labels),
         collateral_damage=share(on_target[among(labels, policy.bystanders)]),
     )
+
+
+def landings(predictions: Tensor, labels: Tensor, classes: int) -> tuple[float, ...]:
+    strays = predictions[predictions != labels].bincount(minlength=classes)
+    others = len(labels) - labels.bincount(minlength=classes)
+    return tuple((strays.double() / others.clamp(min=1)).tolist())
 
 
 def attacker_payoff(measured: Rates, policy: LabelPolicy, *, abstains: bool) -> float:

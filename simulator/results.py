@@ -17,6 +17,7 @@ from ..learning.packing import load, load_tensors, pack, save, save_tensors, unp
 from ..learning.settings import Settings
 from ..learning.training import Epoch
 from .metrics import Rates, defender_payoff, planted_targets
+from .rounds import RoundRecord
 from .scoring import Scores
 from .stored import Stored, read_stored
 
@@ -64,6 +65,8 @@ class Result(Scores, Stored):
     scenario: dict[str, Any] = Field(exclude=True, repr=False)
     """As plain values, so that opening a result never imports a method that it names."""
     history: tuple[Epoch, ...] = Field(exclude=True, repr=False)
+    rounds: tuple[RoundRecord, ...] = Field((), exclude=True, repr=False)
+    """The history of a federated run."""
     folder: Path | None = Field(None, exclude=True)
 
     @property
@@ -78,10 +81,11 @@ class Result(Scores, Stored):
 
     def store(self, folder: Path, defended: Defended) -> Self:
         """Write a new folder in one step. If another run has taken the name, a number is added."""
+        lines = (*self.history, *self.rounds)
         texts = {
             "result.json": self.to_json(),
             "scenario.toml": tomli_w.dumps(self.scenario),
-            "history.jsonl": "".join(line.model_dump_json() + "\n" for line in self.history),
+            "history.jsonl": "".join(line.model_dump_json() + "\n" for line in lines),
         }
         with draft_folder(folder) as draft:
             for name, text in texts.items():
@@ -113,7 +117,9 @@ def load_result(folder: str | Path) -> Result:
     try:
         stored = read_stored(folder / "result.json")
         stored["scenario"] = tomllib.loads(text("scenario.toml"))
-        stored["history"] = [json.loads(line) for line in text("history.jsonl").splitlines()]
+        lines = [json.loads(line) for line in text("history.jsonl").splitlines()]
+        stored["history"] = [line for line in lines if "round" not in line]
+        stored["rounds"] = [line for line in lines if "round" in line]
         stored["folder"] = str(folder)
         return unpack(Result, json.dumps(stored), load_tensors(folder / "arrays.safetensors")[0])
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:

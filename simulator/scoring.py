@@ -1,6 +1,6 @@
 """Measuring a defended model against the truth."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from ..learning.images import indices
 from ..learning.progress import progress
 from ..learning.settings import Settings
 from .cast import Agent, Cast
-from .metrics import Outcome, attacker_payoff, is_collapsed, mean, rates, share
+from .metrics import Outcome, attacker_payoff, is_collapsed, landings, mean, rates, share
+from .rounds import RoundRecord, lifespan
 
 _SURVEY_IMAGES = 500
 _SURVEY_ATTACKERS = 3
@@ -55,12 +56,20 @@ class Scores(Settings):
     """Training ended in weights that are not finite."""
     attackers: tuple[Outcome, ...]
     defense: DefenseRecord
+    test_images: int | None = None
+    """How many clean accuracy was measured on."""
 
 
 class Scorer:
     def __init__(
-        self, cast: Cast, defended: Defended, twin: Defended | None, device: torch.device
+        self,
+        cast: Cast,
+        defended: Defended,
+        twin: Defended | None,
+        device: torch.device,
+        rounds: Sequence[RoundRecord] = (),
     ) -> None:
+        self._rounds = rounds
         self._cast, self._defended, self._twin, self._device = cast, defended, twin, device
         self._test = cast.test_images()
         self._clean_answers = self._answers(defended, self._test.pixels)
@@ -74,6 +83,7 @@ class Scorer:
             collapsed=is_collapsed(self._clean_answers, test.labels),
             diverged=not all(tensor.isfinite().all() for tensor in weights),
             attackers=tuple(map(self._outcome, progress("Scoring", self._cast.attackers))),
+            test_images=len(test),
             defense=DefenseRecord(
                 kind=self._cast.scenario.defense.name,
                 members=tuple(self._defended.members),
@@ -93,7 +103,8 @@ class Scorer:
         attacker, test = agent.attacker, self._cast.test_images(agent)
         assert attacker is not None
         policy, triggered = attacker.policy, attacker.trigger(test.pixels)
-        measured = rates(self._answers(self._defended, triggered, agent), test.labels, policy)
+        fooled = self._answers(self._defended, triggered, agent)
+        measured = rates(fooled, test.labels, policy)
         answered_alike = test is self._test and agent.number not in self._defended.routes
         answers = self._clean_answers
         if not answered_alike:
@@ -130,6 +141,9 @@ class Scorer:
             control_asr_all=control and control.asr_all,
             control_triggered_accuracy=control and control.triggered_accuracy,
             asr_by_trigger={k: rates(a, test.labels, policy).asr for k, a in by_trigger.items()},
+            landings=landings(fooled, test.labels, policy.classes),
+            untriggered_landings=landings(answers, test.labels, policy.classes),
+            lifespan=lifespan(self._rounds, agent.number, agent.number - 1),
             payoff=attacker_payoff(measured, policy, abstains=attacker.abstains),
             example=torch.stack([test.pixels[shown], triggered[shown]]),
         )

@@ -1,0 +1,60 @@
+"""What an aggregation rule is given, and what it must do."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Generator, Tensor
+
+from ...learning.layout import Layout
+from ...learning.methods import Method
+
+
+@dataclass(frozen=True)
+class Round:
+    """All that the server knows. Nothing here says which clients attack."""
+
+    number: int
+    """Counted from 1."""
+    clients: tuple[int, ...]
+    """In ascending order. A client keeps its number from round to round."""
+    updates: Tensor
+    """Local minus global trainable weights: finite float32, [clients, parameters]. Read only."""
+    counts: Tensor
+    """The images that the server knows each client to hold: float32, [clients]."""
+    weights: Tensor
+    """The global trainable weights, [parameters]."""
+    layout: Layout
+    rng: Generator
+    """On the updates' device."""
+    memory: Mapping[str, Any] = field(default_factory=dict)
+    """What the rule returned as its memory in the round before."""
+    root_update: Tensor | None = None
+    """The server's own update on its trusted images, for a rule that `needs_root`."""
+
+
+class Aggregate(NamedTuple):
+    update: Tensor
+    """[parameters]."""
+    shares: Tensor | None = None
+    """How much of each client's update was used, [clients]: 0 if it was dropped, and in a plain
+    average its share of the images. None if the rule cannot say."""
+    memory: Mapping[str, Any] = {}
+    """For the next round. The values are tensors if the rule is `resumable`."""
+
+
+class Aggregator(Method):
+    role = "aggregator"
+    needs_root: ClassVar[bool] = False
+    resumable: ClassVar[bool] = True
+
+    def check(self, clients: int) -> None:
+        """Raise `InputError` if a round of this many clients is too small for the rule."""
+
+    def tolerates(self, clients: int) -> int | None:
+        """The most attackers that it assumes among this many clients; None if it assumes none."""
+        return None
+
+    @abstractmethod
+    def __call__(self, round: Round) -> Aggregate: ...
