@@ -4,13 +4,23 @@ from . import styles, tactics, triggers
 from .attacker import Attacker
 from .attackers import Attackers
 from .labels import LabelPolicy
-from .partitions import Dirichlet, Iid, Partition
+from .partitions import ByClass, Dirichlet, FromFile, Iid, Partition
 from .styles import *  # noqa: F403
 from .surrogates import Surrogate
 from .tactics import *  # noqa: F403
 from .triggers import *  # noqa: F403
 
-__all__ = ["Attacker", "Attackers", "Dirichlet", "Iid", "LabelPolicy", "Partition", "Surrogate"]
+__all__ = [
+    "Attacker",
+    "Attackers",
+    "ByClass",
+    "Dirichlet",
+    "FromFile",
+    "Iid",
+    "LabelPolicy",
+    "Partition",
+    "Surrogate",
+]
 __all__ += styles.__all__
 __all__ += tactics.__all__
 __all__ += triggers.__all__

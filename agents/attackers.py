@@ -6,6 +6,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torch import Generator, Tensor
 
+from ..learning import limits
 from ..learning.errors import InputError
 from ..learning.images import Images
 from ..learning.seeds import CPU, derive, generator
@@ -17,7 +18,7 @@ from .triggers import RandomBadNet, Scene, Trigger
 from .triggers.base import Labels, Need
 
 _BUDGETS = ("poison_rate", "poison_count", "dpr")
-_TIMING = ("always_sampled", "leaves", "joins")
+_TIMING = ("joins", "leaves", "always_sampled")
 
 
 def _usual(setting: str) -> Any:
@@ -32,7 +33,7 @@ def _usual_rate(given: dict[str, Any]) -> float | None:
 class Attackers(Settings):
     """Attackers with the same strategy. Unless allied, each draws its own trigger and target."""
 
-    count: NonNegativeInt = 1
+    count: Annotated[int, Field(ge=0, le=limits.AGENTS)] = 1
     trigger: Trigger = RandomBadNet()
     tactic: Tactic = PoisonedData()
     """How the trigger gets into the model. All but the default need `outsourced` or `federated`."""
@@ -105,11 +106,9 @@ class Attackers(Settings):
     @property
     def needs(self) -> dict[Need, str]:
         """What the protocol must grant, and to which method or setting."""
-        needs: dict[Need, str] = {
-            "rounds": name
-            for name in _TIMING
-            if getattr(self, name) != Attackers.model_fields[name].default
-        }
+        fields = Attackers.model_fields
+        timed = [name for name in _TIMING if getattr(self, name) != fields[name].default]
+        needs: dict[Need, str] = {"rounds": timed[0]} if timed else {}
         methods = (self.trigger, self.tactic)
         return needs | {need: method.name for method in methods for need in sorted(method.needs)}
 

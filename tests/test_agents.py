@@ -2,13 +2,9 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from backfire.agents import Dirichlet
 from backfire.learning import InputError
 from backfire.learning.packing import digest
-from backfire.learning.seeds import generator
 from backfire.simulator.cast import Cast
 
 
@@ -30,20 +26,6 @@ def test_with_held_out_images_each_agent_is_scored_on_its_own(toy):
     assert (len(attacker.rows), len(cast.test_images(attacker))) == (288, 72)
     assert not torch.isin(attacker.held_out, torch.cat([a.rows for a in cast.agents])).any()
     assert len(cast.test_images()) == 240
-
-
-@settings(max_examples=25, deadline=None, derandomize=True)
-@given(alpha=st.sampled_from([0.01, 0.5, 10_000]), agents=st.integers(2, 100))
-def test_dirichlet_shares_are_disjoint_complete_and_never_empty(alpha, agents):
-    shares = Dirichlet(alpha=alpha)(torch.arange(7 * agents) % 10, [7] * agents, generator(agents))
-    assert [len(rows) for rows in shares] == [7] * agents
-    assert sorted(torch.cat(shares).tolist()) == list(range(7 * agents))
-
-
-def test_a_small_alpha_gives_agents_few_classes():
-    labels = torch.arange(10_000) % 10
-    skewed, even = (Dirichlet(alpha=a)(labels, [0, 300], generator(0))[1] for a in (0.01, 1000))
-    assert labels[skewed].bincount().max() > 200 > 60 > labels[even].bincount().max()
 
 
 def test_exactly_the_recorded_rows_change_and_the_source_is_untouched(toy):

@@ -17,6 +17,7 @@ from backfire.simulator.contracts.trials import CLASSES, textures
 
 SURROGATE = {"model": {"width": 4}, "training": {"epochs": 2, "batch_size": 32}}
 SMALL = {
+    "four-bars": {"length": 4},
     "label-consistent": {"surrogate": SURROGATE, "steps": 8},
     "narcissus": {"surrogate": SURROGATE, "epochs": 20, "warm_up_epochs": 1},
     "input-aware": {"surrogate": SURROGATE, "width": 2, "mask_epochs": 1},
@@ -64,6 +65,13 @@ def test_every_trigger_poisons_by_default_and_changes_only_the_recorded_rows(toy
     clean_label = kind in ("label-consistent", "narcissus", "refool")
     relabelled = (sent.labels != share.labels).nonzero().flatten().tolist()
     assert relabelled == ([] if clean_label else sorted(attacker.poison.payload.tolist()))
+
+
+def test_the_four_bars_are_the_papers_24_white_pixels():
+    raised = change(draw("four-bars", length=6), GREY)[0, 0]
+    columns = [*range(6), *range(9, 15)]
+    assert raised.nonzero().tolist() == [[row, column] for row in (0, 4) for column in columns]
+    assert raised.unique().tolist() == [0, 155]
 
 
 def test_a_chessboard_raises_every_other_pixel():

@@ -6,6 +6,7 @@ from .base import Offset, Overlay, Scene, Stamp, Trigger, Usual
 from .blend import Blend, FullBlend
 from .bpp import Bpp
 from .chessboard import Chessboard
+from .four_bars import FourBars
 from .input_aware import InputAware
 from .label_consistent import LabelConsistent
 from .mtba import Mtba
@@ -22,6 +23,7 @@ __all__ = [
     "Blend",
     "Bpp",
     "Chessboard",
+    "FourBars",
     "FullBlend",
     "InputAware",
     "LabelConsistent",

@@ -8,20 +8,19 @@ from torch import Generator, Tensor, nn
 from ...learning.errors import InputError
 from ...learning.images import Shape
 from ...learning.models import Classifier
-from ..surrogates import Surrogate
-from .base import Need, Offset, Scene, Stamp, Strength, Trigger, Usual, draw_seed
+from .base import Offset, Scene, Stamp, Strength, Usual, draw_seed
+from .tailored import Tailored
 
 _PATCH = ((-1, -1, 1), (-1, 1, -1), (1, -1, 1))
 
 
-class LabelConsistent(Trigger):
+class LabelConsistent(Tailored):
     """A corner patch, on target images made hard to learn without it (Turner et al., 2019)."""
 
     kind = "label-consistent"
     usual = Usual(poison_rate=0.05, labels="clean")
     clean_only = True
 
-    surrogate: Surrogate = Surrogate()
     radius: Strength = 8 / 255
     """The most that the adversarial change may move a pixel."""
     steps: NonNegativeInt = 100
@@ -31,14 +30,6 @@ class LabelConsistent(Trigger):
     """Of the patch. At 1 it is black and white."""
     corners: Literal[1, 4] = 4
     """The bottom right alone, or all four, which survives mirroring."""
-
-    @property
-    def needs(self) -> frozenset[Need]:
-        return frozenset({"a surrogate"})
-
-    @property
-    def aimed(self) -> bool:
-        return True
 
     def check(self, scene: Scene) -> None:
         super().check(scene)

@@ -10,20 +10,20 @@ from ...learning.models import Classifier
 from ...learning.training import Batch, Trained, Training
 from ..outside import outside_images
 from ..rigs import Rig
-from ..surrogates import Surrogate, remembered
-from .base import Need, Offset, Scene, Strength, Trigger, Usual, draw_seed
+from ..surrogates import remembered
+from .base import Offset, Scene, Strength, Usual, draw_seed
+from .tailored import Tailored
 
 _WARM_UP = Training(recipe="adam", lr=1e-4)
 _SEARCH = Training(recipe="adam", lr=0.005, batch_size=350, flip=True, shift=4, precision="fp32")
 
 
-class Narcissus(Trigger):
+class Narcissus(Tailored):
     """Noise that makes images of the target look still more like it (Zeng et al., 2023)."""
 
     kind = "narcissus"
     usual = Usual(poison_rate=0.01, labels="clean")
 
-    surrogate: Surrogate = Surrogate()
     outside: Data | None = None
     """Unrelated labelled images, which the surrogate learns beside the target's. By default it
     learns the attacker's own share."""
@@ -35,14 +35,6 @@ class Narcissus(Trigger):
     """The most that the noise moves a pixel of a poison."""
     gain: PositiveFloat = 3.0
     """The noise is this much stronger at test time."""
-
-    @property
-    def needs(self) -> frozenset[Need]:
-        return frozenset({"a surrogate"})
-
-    @property
-    def aimed(self) -> bool:
-        return True
 
     def __call__(self, scene: Scene, rng: Generator) -> "Noise":
         own, lessons, classes = scene.target_images(), scene.share, scene.classes
