@@ -1,0 +1,10 @@
+from .definition import Game as Game
+from .results import GameResult as GameResult
+from .results import is_game as is_game
+from .results import load_game as load_game
+from .solutions import Solution as Solution
+from .table_files import read_table as read_table
+from .tables import Cell as Cell
+from .tables import PayoffTable as PayoffTable
+from .tables import Profile as Profile
+from .utility import Utility as Utility

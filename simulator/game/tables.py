@@ -1,0 +1,191 @@
+"""A table of payoffs by name: what was measured or read, before any solving."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import combinations_with_replacement, product
+from math import comb
+from typing import Literal, NamedTuple, Self
+from unicodedata import category
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field, PositiveInt, model_validator
+
+from ...learning.errors import InputError
+from ...learning.settings import Settings
+from .payoffs import Floats, Payoffs, lineups
+
+MOST_STRATEGIES = 200
+MOST_RIVALS = 30
+MOST_LINEUPS = 2_000
+
+Fault = Literal["collapsed", "diverged", "inaccurate"]
+
+
+class Profile(NamedTuple):
+    """A pure strategy for everyone."""
+
+    lineup: tuple[str, ...]
+    """The attacking side's strategy, or each rival's in the order that the game lists them."""
+    defender: str
+
+    @property
+    def attack(self) -> str:
+        return " + ".join(self.lineup)
+
+    def __str__(self) -> str:
+        return f"{self.attack} against {self.defender}"
+
+
+class Cell(Settings):
+    """The payoffs of one profile at one seed."""
+
+    lineup: tuple[str, ...]
+    defender: str
+    seed: int | str = 0
+    attacker_payoffs: dict[str, float]
+    """Of each strategy in the lineup: the mean over those who play it."""
+    defender_payoff: float
+    fault: Fault | None = None
+    """Why the model was of no use, in which case neither side earned anything from it."""
+
+    @property
+    def profile(self) -> Profile:
+        return Profile(self.lineup, self.defender)
+
+
+class PayoffTable(Settings):
+    attackers: tuple[str, ...] = Field(min_length=1)
+    defenders: tuple[str, ...] = Field(min_length=1)
+    rivals: PositiveInt = 1
+    """Attackers who each choose for themselves. With 1, they are one side."""
+    cells: tuple[Cell, ...] = Field(min_length=1, repr=False)
+    """Every profile at every seed."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_size(len(self.attackers), len(self.defenders), self.rivals)
+        held = {(cell.profile, cell.seed) for cell in self.cells}
+        for profile, seed in product(self.profiles, self.seeds):
+            if (profile, seed) not in held:
+                at_seed = f" at seed {seed}" * (len(self.seeds) > 1)
+                raise InputError(f"there are no payoffs for {profile}{at_seed}")
+        if len(self.cells) != len(self.profiles) * len(self.seeds):
+            raise InputError("a cell is there twice, or names an unknown strategy")
+        if any(cell.attacker_payoffs.keys() != set(cell.lineup) for cell in self.cells):
+            raise InputError("a cell's attacker_payoffs should name the strategies of its lineup")
+        return self
+
+    @classmethod
+    def of_matrices(
+        cls,
+        attacker: ArrayLike,
+        defender: ArrayLike | None = None,
+        *,
+        attackers: Sequence[str] | None = None,
+        defenders: Sequence[str] | None = None,
+    ) -> Self:
+        """From [attackers, defenders] or [seeds, attackers, defenders]; by default zero-sum."""
+        gains = np.array(attacker, dtype=float, ndmin=3)
+        both = gains, -gains if defender is None else np.array(defender, dtype=float, ndmin=3)
+        attackers = attackers or [f"a{row}" for row in range(gains.shape[1])]
+        defenders = defenders or [f"d{column}" for column in range(gains.shape[2])]
+        if not both[0].shape == both[1].shape == (len(gains), len(attackers), len(defenders)):
+            raise InputError("both matrices need a row an attacker and a column a defender")
+        cells = [
+            {
+                "lineup": [attackers[row]],
+                "defender": defenders[column],
+                "seed": seed,
+                "attacker_payoffs": {attackers[row]: both[0].item(seed, row, column)},
+                "defender_payoff": both[1].item(seed, row, column),
+            }
+            for seed, row, column in np.ndindex(gains.shape)
+        ]
+        return cls.parse({"attackers": attackers, "defenders": defenders, "cells": cells})
+
+    @cached_property
+    def seeds(self) -> list[int | str]:
+        return list(dict.fromkeys(cell.seed for cell in self.cells))
+
+    @cached_property
+    def profiles(self) -> list[Profile]:
+        """Row by row."""
+        return list(profiles(self.attackers, self.defenders, self.rivals))
+
+    @property
+    def lineups(self) -> list[tuple[str, ...]]:
+        """The rows of the table."""
+        return list(combinations_with_replacement(self.attackers, self.rivals))
+
+    @property
+    def samples(self) -> list[Payoffs]:
+        """The table of each seed, as arrays."""
+        return samples(self.attackers, self.defenders, self.rivals, self.cells)
+
+    @property
+    def means(self) -> Payoffs:
+        return mean(self.samples)
+
+    def at(self, lineup: str | Sequence[str], defender: str) -> list[Cell]:
+        """A profile's cell for each seed. The rivals may come in any order."""
+        names = [lineup] if isinstance(lineup, str) else lineup
+        return self._by_profile[Profile(tuple(sorted(names, key=self.attackers.index)), defender)]
+
+    @cached_property
+    def _by_profile(self) -> dict[Profile, list[Cell]]:
+        found = {profile: [] for profile in self.profiles}
+        for cell in sorted(self.cells, key=lambda cell: self.seeds.index(cell.seed)):
+            found[cell.profile].append(cell)
+        return found
+
+
+def profiles(attackers: Sequence[str], defenders: Sequence[str], rivals: int) -> Iterator[Profile]:
+    pairs = product(combinations_with_replacement(attackers, rivals), defenders)
+    return (Profile(*pair) for pair in pairs)
+
+
+def samples(
+    attackers: Sequence[str], defenders: Sequence[str], rivals: int, cells: Iterable[Cell]
+) -> list[Payoffs]:
+    """Arrays for each seed, with 0 for any profile that has no cell."""
+    rows, others = lineups(len(attackers), rivals), lineups(len(attackers), rivals - 1)
+    strategy, column = ({name: i for i, name in enumerate(side)} for side in (attackers, defenders))
+    by_seed: dict[int | str, Payoffs] = {}
+    for cell in cells:
+        if cell.seed not in by_seed:
+            shapes = (len(attackers), len(others), len(defenders)), (len(rows), len(defenders))
+            by_seed[cell.seed] = Payoffs(np.zeros(shapes[0]), np.zeros(shapes[1]), rivals)
+        payoffs, defense = by_seed[cell.seed], column[cell.defender]
+        row = rows.index[tuple(strategy[name] for name in cell.lineup)]
+        payoffs.defender[row, defense] = cell.defender_payoff
+        for own, faced in payoffs.seats(row):
+            payoffs.attacker[own, faced, defense] = cell.attacker_payoffs[attackers[own]]
+    return list(by_seed.values())
+
+
+def mean(samples: Sequence[Payoffs], weights: Floats | None = None) -> Payoffs:
+    attacker = np.average([each.attacker for each in samples], 0, weights)
+    defender = np.average([each.defender for each in samples], 0, weights)
+    return Payoffs(attacker, defender, samples[0].rivals)
+
+
+def check_size(attackers: int, defenders: int, rivals: int) -> None:
+    for side, count in (("attacker", attackers), ("defender", defenders)):
+        if count > MOST_STRATEGIES:
+            raise InputError(f"the {side} has {count:,} strategies; the most is {MOST_STRATEGIES}")
+    if rivals > MOST_RIVALS:
+        raise InputError(f"there are {rivals:,} rivals; the most is {MOST_RIVALS}")
+    if (count := comb(attackers + rivals - 1, rivals)) > MOST_LINEUPS:
+        raise InputError(
+            f"{rivals} rivals with {attackers} strategies make {count:,} lineups; "
+            f"the most is {MOST_LINEUPS:,}"
+        )
+
+
+def check_name(name: str, *, rival: bool = False) -> None:
+    """A name goes into CSV, XML and the terminal, and a rival's into the names of lineups."""
+    if not name.strip() or any(category(letter) in ("Cc", "Cs", "Cn") for letter in name):
+        raise InputError(f"a strategy needs a name with no control character, not {name!r}")
+    if rival and "+" in name:
+        raise InputError(f"a rival's strategy cannot be called {name!r}: + joins those of a lineup")
