@@ -14,5 +14,13 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Workers = Annotated[
     int | None, Option(min=1, help="Jobs to run at once. [default: one for each core or GPU]")
 ]
+EngineName = Annotated[str, Option(metavar="local|ray", help="What carries out the work.")]
+Address = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="A running Ray cluster. [default: a private instance]"),
+]
+GpuShare = Annotated[
+    float | None, Option(help="The part of a GPU for each of Ray's workers, such as 0.25.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document instead of tables.")]
 Open = Annotated[bool, Option("--open", help="Open the report in a browser.")]

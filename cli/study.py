@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from .options import Changes, Device, Json, Open
+from .options import Address, Changes, Device, EngineName, GpuShare, Json, Open
 from .terminal import announce, show, show_json, stdout_reserved
 
 
@@ -24,10 +24,17 @@ def study(
     workers: Annotated[
         int | None, Option(min=1, help="Runs at once. [default: one a core, or three a GPU]")
     ] = None,
+    engine: EngineName = "local",
+    address: Address = None,
+    gpu_share: GpuShare = None,
     as_json: Json = False,
     open_page: Open = False,
 ) -> None:
     """Run a grid of scenarios. The same command again resumes it."""
+    from ..simulator.engines import choose_engine
+
+    chosen = choose_engine(engine, address, gpu_share)  # before the slow imports
+
     from .. import reports
     from ..reports import study_text
     from ..simulator import studies
@@ -35,7 +42,13 @@ def study(
 
     with stdout_reserved():
         settings = studies.Study.load(source, dict(map(parse_assignment, changes or ())))
-        options = {"out": out, "shard": shard, "device": device, "workers": workers}
+        options = {
+            "out": out,
+            "shard": shard,
+            "device": device,
+            "workers": workers,
+            "engine": chosen,
+        }
         result = (
             studies.preview(settings, **options)
             if dry_run

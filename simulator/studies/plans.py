@@ -14,13 +14,15 @@ from ...learning.fingerprints import fingerprint
 from ...learning.packing import pack
 from ...learning.progress import progress
 from ..cast import Cast
+from ..engines import Engine, choose_engine
+from ..engines.demands import Demand
 from ..runs import prepare
 from ..scenario import Scenario
 from .definition import Point, Study
 from .records import Record
 from .results import StudyResult, check_usable
 from .store import Slot
-from .workers import seats
+from .workers import PER_GPU, seats
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ class Plan:
     pending: dict[Slot, Point]
     device: torch.device
     seats: list[str]
-    """The device of each worker."""
+    """The device of each worker here, which stands in for a cluster in a dry run."""
+    demand: Demand | None
+    """What to ask of Ray, if that is the engine."""
 
     @classmethod
     def of(
@@ -42,14 +46,18 @@ class Plan:
         shard: str | None,
         device: str,
         workers: int | None,
+        engine: Engine = "local",
     ) -> Self:
+        engine = choose_engine(engine)
         if workers is not None and workers < 1:
             raise InputError(f"workers should be at least 1, not {workers}")
         study = study if isinstance(study, Study) else Study.load(study)
         index, shards = _parse_shard(shard or "1/1")
         folder = Path(out or Path("runs", study.name)).expanduser().resolve()
         check_usable(folder)
-        points, chosen = study.points(), choose_device(device)
+        # A cluster may have GPUs where this machine, which only checks the runs, has none.
+        afar = engine != "local" and engine.address and device != "cpu"
+        points, chosen = study.points(), choose_device("auto" if afar else device)
         keys = {}
         for place, point in sorted(enumerate(points), key=lambda pair: _by_data(pair[1])):
             keys[place] = run_key(point.scenario)
@@ -64,8 +72,12 @@ class Plan:
         )
         pending = {slot: point for slot, point in own.items() if not slot.result()}
         threads = max(point.scenario.training.threads or 1 for point in points)
+        demand = None
+        if engine != "local":
+            demand = Demand.of(engine, str(device), workers, cpus=threads, per_gpu=PER_GPU)
+            workers = demand.workers
         devices = seats(chosen, workers, threads, spread=":" not in str(device))
-        return cls(outline.replace(folder=folder), own, pending, chosen, devices)
+        return cls(outline.replace(folder=folder), own, pending, chosen, devices, demand)
 
     def casts(self) -> Iterator[Cast]:
         """Deal out the data of each pending run, which refuses one that could only fail later."""

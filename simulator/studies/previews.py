@@ -10,6 +10,7 @@ import torch
 from ...learning.settings import Settings
 from ...learning.training import Job, Watcher, train
 from ..cast import Cast
+from ..engines import Engine
 from .definition import Study
 from .plans import Plan
 from .records import Record
@@ -36,9 +37,10 @@ def preview(
     shard: str | None = None,
     device: str = "auto",
     workers: int | None = None,
+    engine: Engine = "local",
 ) -> Preview:
     """Check every run and its data, and time a few steps of each model. No folder is made."""
-    plan = Plan.of(study, out, shard, device, workers)
+    plan = Plan.of(study, out, shard, device, workers, engine)
     paces: dict[str, float] = {}
     costs: dict[str, float] = {}
     for number, cast in enumerate(plan.casts()):

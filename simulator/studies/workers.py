@@ -15,11 +15,11 @@ import torch
 from tqdm import tqdm
 
 from ...learning.devices import cores
+from ..engines.instance import ONE_THREAD
 
 T = TypeVar("T")
 
-_PER_GPU = 3  # enough to fill the gaps in which one process prepares data; more gain nothing
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+PER_GPU = 3  # enough to fill the gaps in which one process prepares data; more gain nothing
 
 
 def seats(device: torch.device, workers: int | None, threads: int, *, spread: bool) -> list[str]:
@@ -28,7 +28,7 @@ def seats(device: torch.device, workers: int | None, threads: int, *, spread: bo
     if device.type == "cpu":
         return ["cpu"] * (workers or room)
     gpus = range(torch.cuda.device_count()) if spread else [device.index]
-    count = workers or max(len(gpus), min(room, _PER_GPU * len(gpus)))
+    count = workers or max(len(gpus), min(room, PER_GPU * len(gpus)))
     return [f"cuda:{gpus[seat % len(gpus)]}" for seat in range(count)]
 
 
@@ -51,7 +51,7 @@ def in_processes(
                 seat, task = idle.popleft(), tasks.popleft()
                 if seat not in pools:
                     pools[seat] = ProcessPoolExecutor(
-                        1, initializer=_tie_to_parent, initargs=(lifeline,), env=_ONE_THREAD
+                        1, initializer=_tie_to_parent, initargs=(lifeline,), env=ONE_THREAD
                     )
                 try:
                     running[pools[seat].submit(work, task, devices[seat])] = seat, task

@@ -1,0 +1,110 @@
+"""The ClientApp as a Ray worker runs it: set up like the server's process, and reporting to it."""
+
+import io
+import pickle
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from flwr.app import Context, Error, Message
+
+from ...learning.devices import choose_device, keep_to_one_thread, torch_threads
+from ...learning.errors import InputError
+from ...learning.training import Epoch, Watcher
+from ..cast import Cast
+from ..flower.client import client_app
+from ..flower.sessions import join
+from .parcels import Parcel
+from .surroundings import Surroundings
+
+ENVELOPE = "envelope"
+_REPORT_SECONDS = 0.25
+
+_receive = lru_cache(maxsize=8)(Surroundings.receive)
+
+
+class Envelope(NamedTuple):
+    """What is added to each message."""
+
+    session: str
+    parcel: Parcel
+    for_agent: bool
+    """False for a job that any node could do."""
+
+
+class News(NamedTuple):
+    """How far the answer to a message has come. A retry counts from the start again."""
+
+    agent: str
+    done: float
+    """In epochs."""
+    first_epoch: int
+    epochs: tuple[Epoch, ...]
+    """Those since the last news, the first of them having that index."""
+    printed: str
+
+
+def answer(
+    surroundings: Surroundings, device: str, message: Message, context: Context, post: Callable
+) -> Message:
+    reporter = _Reporter(partial(post, message.metadata.message_id))
+    try:
+        with redirect_stdout(reporter.printed), redirect_stderr(reporter.printed):
+            return _answer(surroundings, device, message, context, reporter)
+    except Exception as error:
+        # In words: the server may have no way to rebuild a user's own exception.
+        name = "InputError" if isinstance(error, InputError) else type(error).__name__
+        reason = f"{name}: {error}\0{traceback.format_exc()}"
+        return Message(Error(0, reason), reply_to=message)
+    finally:
+        reporter.report()
+
+
+def _answer(
+    surroundings: Surroundings, device: str, message: Message, context: Context, to: "_Reporter"
+) -> Message:
+    envelope: Envelope = pickle.loads(message.content.pop(ENVELOPE)["pickled"])
+    keep_to_one_thread()
+    scenario, session = _receive(surroundings, envelope.parcel), join(envelope.session)
+    if envelope.for_agent:
+        # The server did both with the run's threads, and their number changes the rounding.
+        with torch_threads(scenario.training.threads or 1):
+            cast = session.cast = session.cast or Cast(scenario, choose_device(device))
+            agent = cast.agents[int(context.node_config["partition-id"])]
+            to.agent = agent.name
+            to.report()
+            if agent.attacker and not agent.attacker.tactic.learns_stamp:
+                _ = agent.attacker.stamp
+    session.watcher = to
+    context.node_config["device"] = device
+    return client_app(message, context)
+
+
+class _Reporter(Watcher):
+    def __init__(self, post: Callable[[bytes], Any]) -> None:
+        self._post = post
+        self.agent, self.printed = "", io.StringIO()
+        self._done, self._reported_at = 0.0, time.monotonic()
+        self._sent, self._unsent = 0, list[Epoch]()
+
+    def step(self, epochs: float) -> None:
+        self._done += epochs
+        if time.monotonic() > self._reported_at + _REPORT_SECONDS:
+            self.report()
+
+    def epoch(self, record: Epoch) -> None:
+        self._unsent.append(record)
+        self.report()
+
+    def report(self) -> None:
+        news = News(
+            self.agent, self._done, self._sent, tuple(self._unsent), self.printed.getvalue()
+        )
+        self._post(pickle.dumps(news))  # as bytes, or the driver would import torch to read it
+        self._sent, self._unsent = self._sent + len(self._unsent), []
+        self.printed.seek(0)
+        self.printed.truncate()
+        self._reported_at = time.monotonic()
