@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Generator, Tensor
 
+from ...learning.errors import InputError
 from ...learning.layout import Layout
 from ...learning.methods import Method
 
@@ -20,9 +22,9 @@ class Round:
     clients: tuple[int, ...]
     """In ascending order. A client keeps its number from round to round."""
     updates: Tensor
-    """Local minus global trainable weights: finite float32, [clients, parameters]. Read only."""
+    """Local minus global trainable weights: finite floats, [clients, parameters]. Read only."""
     counts: Tensor
-    """The images that the server knows each client to hold: float32, [clients]."""
+    """The images that the server knows each client to hold, as floats: [clients]."""
     weights: Tensor
     """The global trainable weights, [parameters]."""
     layout: Layout
@@ -39,7 +41,7 @@ class Aggregate(NamedTuple):
     """[parameters]."""
     shares: Tensor | None = None
     """How much of each client's update was used, [clients]: 0 if it was dropped, and in a plain
-    average its share of the images. None if the rule cannot say."""
+    average its share of the images. On any device; None if the rule cannot say."""
     memory: Mapping[str, Any] = {}
     """For the next round. The values are tensors if the rule is `resumable`."""
 
@@ -49,8 +51,14 @@ class Aggregator(Method):
     needs_root: ClassVar[bool] = False
     resumable: ClassVar[bool] = True
 
+    @property
+    def fewest_clients(self) -> int:
+        return 1
+
     def check(self, clients: int) -> None:
         """Raise `InputError` if a round of this many clients is too small for the rule."""
+        if clients < (fewest := self.fewest_clients):
+            raise InputError(f"{self.name} needs at least {fewest} clients a round, not {clients}")
 
     def tolerates(self, clients: int) -> int | None:
         """The most attackers that it assumes among this many clients; None if it assumes none."""
@@ -58,3 +66,19 @@ class Aggregator(Method):
 
     @abstractmethod
     def __call__(self, round: Round) -> Aggregate: ...
+
+
+class MajorityRule(Aggregator):
+    """A rule that stands as long as most clients are honest."""
+
+    @property
+    def fewest_clients(self) -> int:
+        return 3
+
+    def tolerates(self, clients: int) -> int:
+        return (clients - 1) // 2
+
+
+def normalised(weights: Tensor) -> Tensor:
+    """Weights that sum to 1, unless all are 0."""
+    return weights / weights.sum().clamp(min=torch.finfo(weights.dtype).tiny)

@@ -8,7 +8,8 @@ from torch import Generator, Tensor
 
 from ...learning.errors import InputError
 from ...learning.layout import Layout
-from .base import Aggregator, Round
+from .base import Aggregator, Round, normalised
+from .columns import each_block, sorted_columns, weighted_sum
 
 
 class Combined(NamedTuple):
@@ -38,33 +39,71 @@ def combine(
     server_lr: float = 1.0,
 ) -> Combined:
     """Apply clients' changes to the global vector. `changes` is emptied, to spare the memory."""
-    matrix = weights.new_empty(len(changes), layout.size)
+    clients, matrix, rejected = _screened(changes, weights)
+    try:
+        if not clients:
+            raise InputError("no usable update arrived")
+        aggregator.check(len(clients))
+    except InputError as error:
+        return Combined(weights, {}, rejected, memory, str(error))
+
+    updates, buffers = matrix.tensor_split([layout.trainable], dim=1)
+    sizes = weights.new_tensor([counts[client] for client in clients])
+    start = weights[: layout.trainable]
+    update, shares, remembered = aggregator(
+        Round(number, clients, updates, sizes, start, layout, rng, memory, root_update)
+    )
+    if update.shape != start.shape or (shares is not None and shares.shape != sizes.shape):
+        raise InputError(f"{aggregator.name} should return one value a weight, one share a client")
+    plain = normalised(sizes)
+    used = plain if shares is None else shares.to(plain)
+    buffer_change = _buffer_change(buffers, used, aggregator.tolerates(len(clients)) or 0)
+    moved = weights + torch.cat([server_lr * update.to(weights), buffer_change])
+    if not _is_finite(moved):
+        return Combined(weights, {}, rejected, memory, f"{aggregator.name}'s result is not finite")
+    for name, entry in layout.entries.items():
+        if name.endswith("running_var"):
+            moved[entry.span].clamp_(min=0)
+    influence = {} if shares is None else dict(zip(clients, (used / plain).tolist(), strict=True))
+    skipped = None if used.any() or update.any() else f"{aggregator.name} kept no update"
+    return Combined(moved, influence, rejected, remembered, skipped)
+
+
+def _screened(
+    changes: dict[int, Tensor], weights: Tensor
+) -> tuple[tuple[int, ...], Tensor, dict[int, str]]:
+    """The clients whose changes are usable, those as a matrix, and what is wrong with the rest."""
+    matrix = weights.new_empty(len(changes), len(weights))
     clients, rejected = [], {}
     for client in sorted(changes):
         change = changes.pop(client)
         if change.shape != weights.shape:
             rejected[client] = "misshapen"
-        elif not change.isfinite().all():
-            rejected[client] = "not finite"
-        else:
-            matrix[len(clients)] = change
+        elif _is_finite(matrix[len(clients)].copy_(change)):
             clients.append(client)
-    try:
-        if not clients:
-            raise InputError("no update arrived")
-        aggregator.check(len(clients))
-    except InputError as error:
-        return Combined(weights, {}, rejected, memory, str(error))
+        else:
+            rejected[client] = "not finite"
+    return tuple(clients), matrix[: len(clients)], rejected
 
-    updates, buffers = matrix[: len(clients)].tensor_split([layout.trainable], dim=1)
-    sizes = weights.new_tensor([counts[client] for client in clients])
-    start = weights[: layout.trainable]
-    update, shares, memory = aggregator(
-        Round(number, tuple(clients), updates, sizes, start, layout, rng, memory, root_update)
-    )
-    plain = sizes / sizes.sum()
-    kept = plain if shares is None else shares.float()
-    buffer_change = kept / kept.sum().clamp(min=1e-30) @ buffers
-    influence = {} if shares is None else dict(zip(clients, (kept / plain).tolist(), strict=True))
-    change = torch.cat([server_lr * update.float(), buffer_change])
-    return Combined(weights + change, influence, rejected, memory)
+
+def _is_finite(vector: Tensor) -> bool:
+    """The extremes show any NaN, in a tenth of the time that testing every value takes."""
+    return bool(torch.stack(vector.aminmax()).isfinite().all())
+
+
+def _buffer_change(buffers: Tensor, shares: Tensor, attackers: int) -> Tensor:
+    """The mean over the clients that were used, held to a range that the attackers cannot widen.
+
+    No rule looks at buffers, so a client with plausible weights could send any statistics.
+    """
+    mean = weighted_sum(normalised(shares), buffers)
+    rows = shares.nonzero()[:, 0]
+    if not len(rows) or not len(mean):
+        return mean
+    cut = min(attackers, (len(rows) - 1) // 2)
+
+    def held(span: slice) -> Tensor:
+        ordered = sorted_columns(buffers[:, span].index_select(0, rows))
+        return mean[span].clamp(ordered[:, cut], ordered[:, -1 - cut])
+
+    return torch.cat(list(each_block(buffers, held))) if cut else mean

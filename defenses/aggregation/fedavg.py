@@ -1,4 +1,5 @@
-from .base import Aggregate, Aggregator, Round
+from .base import Aggregate, Aggregator, Round, normalised
+from .columns import weighted_sum
 
 
 class FedAvg(Aggregator):
@@ -7,5 +8,5 @@ class FedAvg(Aggregator):
     kind = "fedavg"
 
     def __call__(self, round: Round) -> Aggregate:
-        shares = round.counts / round.counts.sum()
-        return Aggregate(shares @ round.updates, shares)
+        shares = normalised(round.counts)
+        return Aggregate(weighted_sum(shares, round.updates), shares)

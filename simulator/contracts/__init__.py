@@ -4,9 +4,17 @@ Each takes a method, its class or its kind, runs it on small made-up images, and
 `ContractError` with what to fix. None says whether the method is any good.
 """
 
+from .aggregators import check_aggregator
 from .defenses import check_defense, check_detector
 from .models import check_model
 from .trials import ContractError
 from .triggers import check_trigger
 
-__all__ = ["ContractError", "check_defense", "check_detector", "check_model", "check_trigger"]
+__all__ = [
+    "ContractError",
+    "check_aggregator",
+    "check_defense",
+    "check_detector",
+    "check_model",
+    "check_trigger",
+]

@@ -1,0 +1,72 @@
+"""Rules that bound each update's length and add noise to the mean."""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from .base import Aggregate, Aggregator, MajorityRule, Round, normalised
+from .columns import cosines, gram, norms, weighted_sum
+
+
+class ClipNoise(Aggregator):
+    """The mean of updates clipped in length, plus Gaussian noise (Sun et al., 2019)."""
+
+    kind = "clip-noise"
+
+    max_norm: PositiveFloat | None = None
+    """By default the median length of the round's updates, which suits any model."""
+    noise: NonNegativeFloat = 0.001
+    """The standard deviation on each weight."""
+
+    @property
+    def fewest_clients(self) -> int:
+        return 1 if self.max_norm else 3
+
+    def tolerates(self, clients: int) -> int | None:
+        return None if self.max_norm else (clients - 1) // 2
+
+    def __call__(self, round: Round) -> Aggregate:
+        lengths = norms(round.updates).cpu()
+        bound = self.max_norm or float(lengths.quantile(0.5))
+        return _noisy_sum(round, _clipping(lengths, bound) / len(lengths), self.noise)
+
+
+class Flame(MajorityRule):
+    """The majority cluster of the models, clipped and with noise: FLAME (Nguyen et al., 2022)."""
+
+    kind = "flame"
+
+    noise: NonNegativeFloat = 0.001
+    """The standard deviation on each weight, as a multiple of the median update's length."""
+
+    def __call__(self, round: Round) -> Aggregate:
+        kept = _majority(1 - cosines(gram(round.updates, offset=round.weights)))
+        lengths = norms(round.updates).cpu()
+        bound = float(lengths.quantile(0.5))
+        return _noisy_sum(round, normalised(kept) * _clipping(lengths, bound), self.noise * bound)
+
+
+def _majority(distances: Tensor) -> Tensor:
+    """1 for the clients in the cluster that holds most of them; for all if there is none."""
+    from sklearn.cluster import HDBSCAN
+
+    clustering = HDBSCAN(
+        min_cluster_size=len(distances) // 2 + 1,
+        min_samples=1,
+        metric="precomputed",
+        allow_single_cluster=True,
+        copy=True,  # pyright: ignore[reportArgumentType]
+    )
+    inside = torch.from_numpy(clustering.fit_predict(distances.fill_diagonal_(0).numpy()) >= 0)
+    return (inside | ~inside.any()).double()
+
+
+def _clipping(lengths: Tensor, bound: float) -> Tensor:
+    return torch.where(lengths > bound, bound / lengths, 1)
+
+
+def _noisy_sum(round: Round, shares: Tensor, deviation: float) -> Aggregate:
+    update = weighted_sum(shares, round.updates)
+    if deviation:
+        update += torch.empty_like(update).normal_(0, deviation, generator=round.rng)
+    return Aggregate(update, shares)

@@ -1,0 +1,67 @@
+from typing import Literal
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from ...learning.layout import Layout
+from .base import Aggregate, Aggregator, Round, normalised
+from .columns import cosines, gram, weighted_sum
+
+_ROUNDING = 1e-12
+
+
+class FoolsGold(Aggregator):
+    """Less weight for clients whose histories of updates are alike (Fung et al., 2020)."""
+
+    kind = "foolsgold"
+
+    layers: Literal["output", "all"] = "output"
+    """What to compare. The output layer is the model's last matrix and what follows it."""
+    history_size: PositiveInt = 8192
+    """The most numbers remembered of a client. More are folded into this many with random signs,
+    which keeps cosines to within about one over its square root."""
+    confidence: PositiveFloat = 1.0
+    """The paper's κ, which multiplies the logit of each weight."""
+
+    @property
+    def fewest_clients(self) -> int:
+        return 3
+
+    def __call__(self, round: Round) -> Aggregate:
+        memory, device = dict(round.memory), round.updates.device
+        features = round.updates[:, _output_start(round.layout) if self.layers == "output" else 0 :]
+        if features.shape[1] > self.history_size:
+            if "signs" not in memory:
+                coins = torch.empty_like(features[0], dtype=torch.int8)
+                memory["signs"] = coins.random_(2, generator=round.rng) * 2 - 1
+            features = _folded(features, memory["signs"].to(device), self.history_size)
+        keys = [f"history {client}" for client in round.clients]
+        for key, row in zip(keys, features, strict=True):
+            latest = row.to(torch.float64, copy=True)
+            memory[key] = latest.add_(memory[key].to(device)) if key in memory else latest
+        shares = normalised(self._weights(cosines(gram(torch.stack([memory[k] for k in keys])))))
+        return Aggregate(weighted_sum(shares, round.updates), shares, memory)
+
+    def _weights(self, alike: Tensor) -> Tensor:
+        most = alike.fill_diagonal_(0).amax(dim=1)
+        # A client is pardoned for resembling one that resembles a third even more.
+        pardon = torch.where(most > most[:, None], most[:, None] / most, 1)
+        weights = 1 - (alike * pardon).amax(dim=1)
+        if weights.max() < _ROUNDING:
+            return torch.zeros_like(weights)
+        return (self.confidence * ((weights / weights.max()).clamp(max=0.99).logit() + 0.5)).clamp(
+            0, 1
+        )
+
+
+def _output_start(layout: Layout) -> int:
+    starts = (entry.span.start for entry in layout.entries.values() if len(entry.shape) > 1)
+    return max((start for start in starts if start < layout.trainable), default=0)
+
+
+def _folded(features: Tensor, signs: Tensor, size: int) -> Tensor:
+    folded = features.new_zeros(len(features), size, dtype=torch.float64)
+    for block, flips in zip(features.split(size, dim=1), signs.split(size), strict=True):
+        folded[:, : len(flips)] += block * flips
+    return folded
