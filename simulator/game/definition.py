@@ -119,6 +119,11 @@ class Game(Settings):
     def base_scenario(self) -> Scenario:
         return Scenario.parse(self._base())
 
+    def settings(self) -> dict[str, Any]:
+        """As plain values, so that opening a solved game never imports a method that it names."""
+        base = self.base_scenario.model_dump(mode="json", exclude_none=True)
+        return {"base": base} | self.model_dump(mode="json", include={"attacker", "defender"})
+
     def study(self, profiles: Iterable[Profile]) -> Study:
         """The runs of these profiles, on one axis in their order."""
         base = self._base()

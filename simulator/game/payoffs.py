@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
-TIE = 1e-9
+TIE = 1e-11
 """Payoffs this close are equal, in a game that is scaled to [0, 1]."""
 
 
@@ -64,7 +64,7 @@ class Play(NamedTuple):
     """Set where rivals play unlike pure strategies."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Payoffs:
     attacker: Floats
     """[own strategy, lineup of the other rivals, defender's strategy]."""

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from networkx import DiGraph
     from pandas import DataFrame
 
+CELLS = "cells"
+"""The folder of a game's runs, inside its own."""
 _FILE = "game.json"
+_TAKEN = ("result.json", "study.json", "report.html", "payoffs.csv", "facts.csv", "*.graphml")
 
 
 class Search(Settings):
@@ -84,6 +87,15 @@ class GameResult(Solutions, Stored):
 
 def is_game(folder: str | Path) -> bool:
     return (Path(folder).expanduser() / _FILE).is_file()
+
+
+def check_usable(folder: Path, *, measured: bool) -> None:
+    """Refuse a folder in which a game would overwrite anything but an earlier form of itself."""
+    if not is_game(folder):
+        if folder.is_file() or any(any(folder.glob(name)) for name in _TAKEN):
+            raise InputError(f"'{folder}' is in use and holds no game; choose another folder")
+    elif load_game(folder).runs and not measured:
+        raise InputError(f"'{folder}' holds a measured game; choose another folder for a table")
 
 
 def load_game(folder: str | Path) -> GameResult:

@@ -17,7 +17,7 @@ from .payoffs import Floats, Payoffs, lineups
 
 MOST_STRATEGIES = 200
 MOST_RIVALS = 30
-MOST_LINEUPS = 2_000
+MOST_LINEUPS = 500
 
 Fault = Literal["collapsed", "diverged", "inaccurate"]
 
@@ -119,11 +119,16 @@ class PayoffTable(Settings):
         return list(combinations_with_replacement(self.attackers, self.rivals))
 
     @property
+    def attacks(self) -> list[str]:
+        """The names of the rows."""
+        return [profile.attack for profile in self.profiles[:: len(self.defenders)]]
+
+    @cached_property
     def samples(self) -> list[Payoffs]:
         """The table of each seed, as arrays."""
         return samples(self.attackers, self.defenders, self.rivals, self.cells)
 
-    @property
+    @cached_property
     def means(self) -> Payoffs:
         return mean(self.samples)
 

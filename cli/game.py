@@ -1,0 +1,73 @@
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .options import Address, Changes, Device, EngineName, GpuShare, Json, Open
+from .terminal import announce, show, stdout_reserved
+
+
+def game(
+    source: Annotated[
+        str,
+        Argument(
+            metavar="GAME|TABLE.csv",
+            help="A TOML file, a built-in name, a table of payoffs or a solved game's folder.",
+        ),
+    ],
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List and check the runs, and estimate the time.")
+    ] = False,
+    changes: Changes = None,
+    out: Annotated[
+        Path | None, Option(help="The folder to fill or resume. [default: runs/NAME]")
+    ] = None,
+    device: Device = "auto",
+    workers: Annotated[
+        int | None, Option(min=1, help="Runs at once. [default: one a core, or three a GPU]")
+    ] = None,
+    engine: EngineName = "local",
+    address: Address = None,
+    gpu_share: GpuShare = None,
+    as_json: Json = False,
+    open_page: Open = False,
+) -> None:
+    """Measure or read the payoffs of attackers against a defender, and solve the game."""
+    from .. import reports
+    from ..reports import game_text
+    from ..simulator.engines import choose_engine
+    from ..simulator.game import GameResult, preview_game, solve_game
+
+    options = {
+        "engine": choose_engine(engine, address, gpu_share),
+        "changes": _parsed(changes) if changes else None,
+        "out": out,
+        "device": device,
+        "workers": workers,
+    }
+    with stdout_reserved():
+        result = (
+            preview_game(source, **options)
+            if dry_run
+            else solve_game(source, on_run=_tell, **options)
+        )
+    solved = isinstance(result, GameResult)
+    if as_json:
+        where = {"folder": str(result.folder)} if solved else {}
+        print(json.dumps(result.model_dump(mode="json") | where, indent=2))
+    else:
+        show(*game_text.for_terminal(result))
+    if solved:
+        announce(reports.write(result), open_page=open_page)
+
+
+def _parsed(changes: list[str]) -> dict[str, object]:
+    from ..simulator.documents import parse_assignment  # it needs torch, and a table does not
+
+    return dict(map(parse_assignment, changes))
+
+
+def _tell(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
