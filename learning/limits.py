@@ -8,7 +8,7 @@ ARRAY_BYTES = 16 << 30
 """The pixels of a dataset, or the weights in a file, once unpacked."""
 IMAGE_PIXELS = 150_000_000
 """One image file, before it is resized."""
-IMAGE_SIDE = 4096
+IMAGE_SIDE = 2048
 """The side that images are resized or cropped to."""
 CLASSES = 10_000
 AGENTS = 100_000
@@ -18,7 +18,7 @@ REPEATS = 1000
 """Runs of one detector in an audit."""
 RUNS = 20_000
 """In a study or a game, seeds included."""
-STRATEGIES = 1000
+STRATEGIES = 200
 """For each side of a game."""
 WORKERS = 1024
 """Workers, or threads of one job."""

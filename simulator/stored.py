@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ..learning.errors import InputError
-from ..learning.packing import pack
 from ..learning.settings import Settings
 
 FORMAT = 1
@@ -16,6 +15,8 @@ class Stored(Settings):
 
     def to_json(self) -> str:
         """The content of its JSON file."""
+        from ..learning.packing import pack  # here, so that a game needs no torch
+
         return json.dumps(json.loads(pack(self)[0]), indent=2) + "\n"
 
 

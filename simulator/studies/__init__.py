@@ -1,19 +1,5 @@
 """A grid of runs: planned, run side by side, resumed, and summed up."""
 
-from .axes import Case
-from .definition import Layout, Study
-from .previews import Preview, preview
-from .results import StudyResult, is_study, load_study
-from .running import study
+import lazy_loader
 
-__all__ = [
-    "Case",
-    "Layout",
-    "Preview",
-    "Study",
-    "StudyResult",
-    "is_study",
-    "load_study",
-    "preview",
-    "study",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
