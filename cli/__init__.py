@@ -8,11 +8,13 @@ import typer
 
 from ..learning.errors import InputError
 from .audit import audit
+from .cache import cache
 from .least_poison import least_poison
 from .listing import list_methods
 from .repair import repair
 from .report import report
 from .run import run
+from .startup import Heavy
 from .study import study
 
 app = typer.Typer(
@@ -23,13 +25,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run)
-app.command()(study)
-app.command("least-poison")(least_poison)
-app.command()(audit)
-app.command()(repair)
-app.command()(report)
-app.command("list")(list_methods)
+app.command(cls=Heavy)(run)
+app.command(cls=Heavy)(study)
+app.command("least-poison", cls=Heavy)(least_poison)
+app.command(cls=Heavy)(audit)
+app.command(cls=Heavy)(repair)
+app.command(cls=Heavy)(report)
+app.command("list", cls=Heavy)(list_methods)
+app.command()(cache)
 
 
 def main() -> None:

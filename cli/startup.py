@@ -16,7 +16,7 @@ class Heavy(TyperCommand):
         # again and again as they grow and once more at exit, takes over a second.
         gc.disable()
         try:
-            import_module("..simulator", __package__)
+            import_module("..simulator.runs", __package__)
         finally:
             gc.freeze()
             gc.enable()

@@ -1,9 +1,12 @@
-"""Replaying a step as one CUDA graph: on a GPU, small models wait mostly for kernel launches."""
+"""Replaying a step in one go: small models wait mostly for Python and for kernel launches."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .tapes import Tape
 
 _WARM_UP_CALLS = 2
 
@@ -11,38 +14,50 @@ _WARM_UP_CALLS = 2
 class Replayed:
     """Calls `step(*tensors)`, which must run the same operations on the same shapes each time.
 
-    The step reports by writing into tensors that outlive it. Off a GPU it is simply called.
+    It is replayed as a CUDA graph or a CPU tape. What it returns lasts until the next call.
     """
 
-    def __init__(self, step: Callable[..., None], device: torch.device) -> None:
+    def __init__(self, step: Callable[..., Any], device: torch.device) -> None:
         self._step = step
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._calls = 0
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._replay: Callable[[], Any] | None = None
         self._inputs: list[Tensor] = []
 
-    def __call__(self, *inputs: Tensor) -> None:
-        if self._stream is None:
-            return self._step(*inputs)
-        if self._graph is None:
-            self._prepare(self._stream, inputs)
-        if self._graph is not None:
+    def __call__(self, *inputs: Tensor) -> Any:
+        if self._replay:
             for slot, tensor in zip(self._inputs, inputs, strict=True):
                 slot.copy_(tensor)
-            self._graph.replay()
-        return None
-
-    def _prepare(self, stream: torch.cuda.Stream, inputs: tuple[Tensor, ...]) -> None:
-        """Run a real step on the side stream, as capture requires beforehand, or capture one."""
+            return self._replay()
         self._calls += 1
         self._inputs = [tensor.clone() for tensor in inputs]
+        return self._capture(self._stream) if self._stream else self._record()
+
+    def _record(self) -> Any:
+        if self._calls != _WARM_UP_CALLS + 1:  # too short to be worth it, or not repeatable
+            return self._step(*self._inputs)
+        with Tape() as tape:
+            results = self._step(*self._inputs)
+        self._replay = tape.player(results)
+        return results
+
+    def _capture(self, stream: torch.cuda.Stream) -> Any:
+        """Run a real step on the side stream, as capture requires beforehand, or capture one."""
         main = torch.cuda.current_stream(stream.device)
         stream.wait_stream(main)
         if self._calls <= _WARM_UP_CALLS:
             with torch.cuda.stream(stream):
-                self._step(*self._inputs)
-        else:
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-                self._step(*self._inputs)
+                results = self._step(*self._inputs)
+            main.wait_stream(stream)
+            return results
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            results = self._step(*self._inputs)
         main.wait_stream(stream)
+
+        def replay() -> Any:
+            graph.replay()
+            return results
+
+        self._replay = replay
+        return replay()

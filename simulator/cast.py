@@ -14,9 +14,12 @@ from ..learning.datasets import Dataset
 from ..learning.errors import InputError
 from ..learning.images import Images, take
 from ..learning.models import Blueprint
+from ..learning.packing import digest
 from ..learning.seeds import CPU, generator
-from .protocols import Outsourced
+from .protocols import Federated, Outsourced
 from .scenario import Scenario
+
+_STAMP_SAMPLE = 256
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Cast:
     def __init__(self, scenario: Scenario, device: torch.device = CPU) -> None:
         self.scenario, self.device = scenario, device
         self.outsourced = isinstance(scenario.protocol, Outsourced)
+        self.federated = isinstance(scenario.protocol, Federated)
         self.dataset: Dataset = scenario.data.load()
         classes = len(self.dataset.classes)
         self.blueprint = Blueprint(model=scenario.model, shape=self.dataset.shape, classes=classes)
@@ -60,6 +64,8 @@ class Cast:
         scored = self.attackers if protocol.held_out_share else []
         if not len(self._everyones_test) or not all(len(agent.held_out) for agent in scored):
             raise InputError("there are no images to score on; raise protocol.held_out_share")
+        if self.federated:
+            self._check_rounds()
 
     @property
     def attackers(self) -> list[Agent]:
@@ -74,6 +80,16 @@ class Cast:
     def pool_size(self) -> int:
         return sum(len(agent.rows) for agent in self.contributors)
 
+    @cached_property
+    def clients(self) -> list[int]:
+        """The numbers of the agents that have images to train on."""
+        return [agent.number for agent in self.agents if len(agent.rows)]
+
+    @property
+    def round_size(self) -> int:
+        """The clients sampled in a federated round."""
+        return self.scenario.federated.clients_per_round or len(self.clients)
+
     @property
     def commission(self) -> Commission:
         """What the defender orders, if it has the model trained by another."""
@@ -83,6 +99,13 @@ class Cast:
         """Do now the costly work behind each stamp that training does not itself produce."""
         attackers = (agent.attacker for agent in self.agents if agent.attacker)
         return [each.stamp for each in attackers if not each.tactic.learns_stamp]
+
+    def stamp_digest(self, agent: Agent) -> str:
+        """For cache keys, since a trigger may be made from files that the settings only name."""
+        if not agent.attacker or agent.attacker.tactic.learns_stamp:
+            return ""
+        sample = self._train[agent.rows[:_STAMP_SAMPLE]]
+        return digest({"pixels": agent.attacker.trigger(sample.pixels)})
 
     def share(self, agent: Agent) -> Images:
         """What the defender would get from the agent if it poisoned nothing."""
@@ -133,6 +156,29 @@ class Cast:
         parts = order.tensor_split([end * len(test) // total for end in ends])
         return self._styled(test, dict(enumerate(parts)))
 
+    def _check_rounds(self) -> None:
+        aggregator, size, groups = (
+            self.scenario.aggregator,
+            self.round_size,
+            self.scenario.attackers,
+        )
+        if size > len(self.clients):
+            raise InputError(
+                f"protocol.clients_per_round is {size}, but there are {len(self.clients)} clients"
+            )
+        for first in (group.joins for group in groups):
+            certain = sum(g.count for g in groups if g.always_sampled and g.attacks_in(first))
+            if certain > size:
+                raise InputError(
+                    f"{certain} attackers are always sampled, but a round has only {size} clients"
+                )
+        if aggregator.needs_root and not len(self.agents[0].rows):
+            raise InputError(f"defense: {aggregator.name} needs a protocol.defender_share above 0")
+        try:
+            aggregator.check(size)
+        except InputError as error:
+            raise InputError(f"defense: {error}") from None
+
     def _styled(self, images: Images, rows_by_agent: Mapping[int, Tensor]) -> Images:
         if not self._looks:
             return images
@@ -180,8 +226,7 @@ def _seats(scenario: Scenario) -> Iterator[tuple[int, int, Attackers]]:
 
 def _sizes(scenario: Scenario, images: int) -> list[int]:
     """The size of each agent's share. Agents with no set share split the rest equally."""
-    protocol = scenario.protocol
-    others = protocol.honest_agents + sum(group.count for group in scenario.attackers)
+    protocol, others = scenario.protocol, scenario.other_agents
     if not others:
         return [images]
     if others > images:

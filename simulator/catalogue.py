@@ -3,7 +3,7 @@
 import inspect
 
 from ..agents import Partition, Style, Tactic, Trigger
-from ..defenses import Defense, Detector, Repair
+from ..defenses import Aggregator, Defense, Detector, Repair
 from ..learning.datasets import NAMED
 from ..learning.methods import Method
 from ..learning.models import Model
@@ -14,6 +14,7 @@ ROLES: dict[str, type[Method]] = {
     "triggers": Trigger,
     "tactics": Tactic,
     "defenses": Defense,
+    "aggregators": Aggregator,
     "detectors": Detector,
     "repairs": Repair,
     "models": Model,
@@ -30,7 +31,7 @@ def catalogue() -> dict[str, dict[str, str]]:
         for title, role in ROLES.items()
     }
     sections["datasets"] = {name: _summary(named.load) for name, named in NAMED.items()}
-    for title, what in (("scenarios", "scenario"), ("studies", "study")):
+    for title, what in (("scenarios", "scenario"), ("studies", "study"), ("games", "game")):
         sections[title] = {
             name: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
             for name, path in built_in_documents(what).items()

@@ -62,6 +62,11 @@ class Outcome(Rates):
     """For each class, the share of its triggered images of other classes that go there."""
     untriggered_landings: tuple[float, ...] = ()
     """The same without the trigger."""
+    control_landings: tuple[float, ...] = ()
+    """The same on the twin, with the trigger."""
+    scored_images: int | None = None
+    source_images: int | None = None
+    """Those of the scored images that count towards `asr`."""
     lifespan: Lifespan | None = None
     """In a federated run."""
     payoff: float

@@ -10,6 +10,7 @@ from ..defenses.detectors import Detector
 from ..defenses.detectors.auditing import check_clean_images, frozen_copy
 from ..defenses.detectors.cso import WithCso
 from ..defenses.detectors.probe import Probe
+from ..defenses.training import Defense
 from ..learning.devices import choose_device, describe_device, torch_threads
 from ..learning.errors import InputError
 from ..learning.files import new_folder
@@ -18,6 +19,7 @@ from .aftercare import audit_step, repair_step, served_digest
 from .cast import Cast
 from .metrics import defender_payoff
 from .results import RepairRecord, Result
+from .rounds import RoundRecord
 from .scenario import Scenario
 from .scoring import Scorer
 
@@ -33,7 +35,7 @@ def run(
     """Play a scenario, or the one that a file or built-in name holds, and store the result.
 
     `out` is the new folder to write, by default one under `runs/`. `on_metrics` gets flat numbers
-    after each epoch, such as `{"epoch": 1, "model/loss": 1.9, "model/accuracy": 0.3}`.
+    after each epoch or round, such as `{"epoch": 1, "model/loss": 1.9, "model/accuracy": 0.3}`.
     """
     started = time.perf_counter()
     if not isinstance(scenario, Scenario):
@@ -47,22 +49,21 @@ def run(
     # Imported late so that bad input is refused without waiting for Flower.
     from .flower.apps import play, worker_devices
 
-    def on_epoch(record: Epoch) -> None:
-        numbers = record.model_dump(exclude={"job", "epoch"}, exclude_none=True)
+    def on_epoch(record: Epoch | RoundRecord) -> None:
         if on_metrics:
-            named = {f"{record.job}/{key}": value for key, value in numbers.items()}
-            on_metrics({"epoch": record.epoch, **named})
+            on_metrics(record.numbers())
 
     with torch_threads(cast.scenario.training.threads or 1):
         devices = worker_devices(chosen, workers, spread=":" not in str(device))
         fitted, twin = play(cast, devices, on_epoch)
         defended = fitted.defended
-        scores = Scorer(cast, defended, twin, chosen).scores()
+        scores = Scorer(cast, defended, twin, chosen, fitted.rounds).scores()
         audit, record = tuple(audit_step(cast, defended, chosen)), None
         if scenario.repair:
             before, repaired = scores, repair_step(cast, defended, audit, chosen)
             if repaired:
-                defended, scores = repaired, Scorer(cast, repaired, twin, chosen).scores()
+                defended = repaired
+                scores = Scorer(cast, repaired, twin, chosen, fitted.rounds).scores()
                 scores = scores.replace(defense=before.defense)
             again = audit_step(cast, repaired, chosen, "second audit") if repaired else ()
             record = RepairRecord.of(scenario.repair.name, bool(repaired), before, tuple(again))
@@ -79,6 +80,7 @@ def run(
         seconds=time.perf_counter() - started,
         scenario=cast.scenario.model_dump(mode="json", exclude_none=True),
         history=fitted.history,
+        rounds=fitted.rounds,
     )
     return result.store(folder, defended)
 
@@ -98,9 +100,10 @@ def prepare(scenario: Scenario, device: torch.device) -> Cast:
 def _check_needs(cast: Cast) -> None:
     defense, repair = cast.scenario.defense, cast.scenario.repair
     defender, *others = cast.agents
-    if "other agents" in defense.needs and not others:
+    needs = defense.needs if isinstance(defense, Defense) else ()
+    if "other agents" in needs and not others:
         raise InputError(f"defense: {defense.name} needs an agent beside the defender; add one")
-    if "trusted rows" in defense.needs and not len(defender.rows):
+    if "trusted rows" in needs and not len(defender.rows):
         raise InputError(f"defense: {defense.name} needs a protocol.defender_share above 0")
     if repair and not len(defender.rows):
         raise InputError(f"repair: {repair.name} needs a protocol.defender_share above 0")

@@ -2,28 +2,30 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import PositiveInt, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ..agents import Attackers
+from ..defenses.aggregation import Aggregator, FedAvg
 from ..defenses.detectors import Auto, Detector
 from ..defenses.repair import Repair, Unlearning
 from ..defenses.training import Defense, NoDefense
+from ..learning import limits
 from ..learning.datasets import Data
 from ..learning.errors import InputError
 from ..learning.models import Model, QuickCnn
 from ..learning.settings import Settings
 from ..learning.training import Training
 from .documents import read_document, with_changes
-from .protocols import Pooled, Protocol
+from .protocols import Federated, Pooled, Protocol
 
 
 class Audit(Settings):
     detectors: tuple[Detector, ...] = (Auto(),)
     """An empty list skips the audit."""
-    repeats: PositiveInt = 1
+    repeats: Annotated[int, Field(ge=1, le=limits.REPEATS)] = 1
     """Runs of each detector, from different seeds."""
 
 
@@ -36,10 +38,21 @@ class Scenario(Settings):
     training: Training = Training()
     protocol: Protocol = Pooled()
     attackers: tuple[Attackers, ...] = ()
-    defense: Defense = NoDefense()
+    defense: Defense | Aggregator = NoDefense()
+    """In a federated run an aggregator, and `none` means `fedavg`."""
     audit: Audit = Audit()
     repair: Repair | None = None
     """Applied after the audit, and before anything is scored. An empty table means unlearning."""
+
+    @field_validator("defense", mode="before")
+    @classmethod
+    def _defense_or_aggregator(cls, given: Any, info: ValidationInfo) -> Defense | Aggregator:
+        """The protocol says which it is, unless it is plainly the other, to be refused by name."""
+        federated = isinstance(info.data.get("protocol"), Federated)
+        usual, other = (Aggregator, Defense) if federated else (Defense, Aggregator)
+        kind = given.get("kind") if isinstance(given, Mapping) else getattr(given, "kind", given)
+        plainly_other = isinstance(kind, str) and other.registered(kind)
+        return (other if plainly_other else usual).model_validate(given)
 
     @field_validator("repair", mode="before")
     @classmethod
@@ -59,6 +72,22 @@ class Scenario(Settings):
             raise InputError(f"repair: {self.repair.name} needs an audit to recover the trigger")
         return self
 
+    @property
+    def other_agents(self) -> int:
+        """How many there are beside the defender."""
+        return self.protocol.honest_agents + sum(group.count for group in self.attackers)
+
+    @property
+    def federated(self) -> Federated:
+        """The protocol of a federated scenario."""
+        assert isinstance(self.protocol, Federated)
+        return self.protocol
+
+    @property
+    def aggregator(self) -> Aggregator:
+        """The defense of a federated scenario."""
+        return self.defense if isinstance(self.defense, Aggregator) else FedAvg()
+
     @classmethod
     def load(cls, source: str | Path = "demo", changes: Mapping[str, Any] | None = None) -> Self:
         """Read a TOML file or a built-in scenario, and apply `changes` by dotted path."""
@@ -69,5 +98,7 @@ class Scenario(Settings):
         return self.parse(with_changes(self.model_dump(mode="json", exclude_unset=True), changes))
 
     def settle(self, device: torch.device) -> Self:
-        """Fill in the defaults that depend on the hardware and the data."""
-        return self.replace(training=self.training.settle(device, mirrors=self.data.mirrors))
+        """Fill in the defaults that depend on the protocol, the hardware and the data."""
+        training = self.protocol.recipe(self.training).settle(device, mirrors=self.data.mirrors)
+        defense = self.aggregator if isinstance(self.protocol, Federated) else self.defense
+        return self.replace(training=training, defense=defense)

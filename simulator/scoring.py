@@ -110,7 +110,11 @@ class Scorer:
         if not answered_alike:
             answers = self._answers(self._defended, test.pixels, agent)
         untriggered = rates(answers, test.labels, policy)
-        control = self._twin and rates(self._answers(self._twin, triggered), test.labels, policy)
+        control, control_landings = None, ()
+        if self._twin:
+            unfooled = self._answers(self._twin, triggered)
+            control = rates(unfooled, test.labels, policy)
+            control_landings = landings(unfooled, test.labels, policy.classes)
 
         poison, pool_size = attacker.poison, self._cast.pool_size
         labels = self._cast.dataset.train.labels[agent.rows[poison.payload]]
@@ -120,7 +124,8 @@ class Scorer:
             name: self._answers(self._defended, attacker.trigger(test.pixels, part), agent)
             for name, part in attacker.stamp.parts.items()
         }
-        shown = (policy.goal(test.labels) != NO_GOAL).int().argmax()
+        sources = (policy.goal(test.labels) != NO_GOAL).int()
+        shown = sources.argmax()
         return Outcome(
             **dict(measured),
             agent=agent.number,
@@ -143,6 +148,9 @@ class Scorer:
             asr_by_trigger={k: rates(a, test.labels, policy).asr for k, a in by_trigger.items()},
             landings=landings(fooled, test.labels, policy.classes),
             untriggered_landings=landings(answers, test.labels, policy.classes),
+            control_landings=control_landings,
+            scored_images=len(test),
+            source_images=int(sources.sum()),
             lifespan=lifespan(self._rounds, agent.number, agent.number - 1),
             payoff=attacker_payoff(measured, policy, abstains=attacker.abstains),
             example=torch.stack([test.pixels[shown], triggered[shown]]),

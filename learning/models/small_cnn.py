@@ -1,6 +1,7 @@
 from itertools import pairwise
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..images import Shape
 from .base import Model
@@ -22,5 +23,13 @@ class SmallCnn(Model):
             # Pooling first gives the same values and leaves ReLU a quarter of the work.
             pool = MaxPool(inplace=True, before_relu=True)
             layers += [nn.Conv2d(before, after, 3, padding=1), pool, nn.ReLU()]
-        head = [nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, classes)]
+        head = [_TinyLinear(32, 32), nn.ReLU(), _TinyLinear(32, classes)]
         return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *head)
+
+
+class _TinyLinear(nn.Linear):
+    """Stays in float32: at this size, setting up a bf16 product costs more than it saves."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.to(self.weight.dtype))

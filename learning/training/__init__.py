@@ -1,11 +1,13 @@
 """The one training loop, and the data that describes a job for it."""
 
-from .jobs import Batch, Epoch, Job, LossTerm, Schedule, Trained, Transform
+from .jobs import Batch, Constraint, Epoch, Job, LossTerm, Schedule, Trained, Transform
+from .local import Update
 from .loop import Watcher, train
 from .recipes import Training
 
 __all__ = [
     "Batch",
+    "Constraint",
     "Epoch",
     "Job",
     "LossTerm",
@@ -13,6 +15,7 @@ __all__ = [
     "Trained",
     "Training",
     "Transform",
+    "Update",
     "Watcher",
     "train",
 ]

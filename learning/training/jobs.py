@@ -43,6 +43,16 @@ class LossTerm(Method):
     def __call__(self, model: Classifier, batch: Batch, logits: Tensor) -> Tensor: ...
 
 
+class Constraint(Method):
+    """Limits how a client's weights may move in a federated round."""
+
+    role = "constraint"
+
+    @abstractmethod
+    def __call__(self, change: Tensor) -> None:
+        """Edit in place the flat trainable weights minus the global ones, after each step."""
+
+
 class Schedule(Method):
     """Replaces the recipe's learning rates."""
 
@@ -64,6 +74,13 @@ class Epoch(Settings):
     accuracy: float
     """On the training batches, against the labels that they carry."""
     validation_loss: float | None = None
+    images: int = 0
+    """Steps times batch size."""
+
+    def numbers(self) -> dict[str, float]:
+        """Flat numbers, for a logger."""
+        measured = self.model_dump(exclude={"job", "epoch", "images"}, exclude_none=True)
+        return {"epoch": self.epoch} | {f"{self.job}/{k}": v for k, v in measured.items()}
 
 
 class Trained(Settings):
@@ -90,6 +107,8 @@ class Job(Settings):
     """More images to train on. They are numbered after the pool's rows."""
     transforms: tuple[Transform, ...] = ()
     losses: tuple[LossTerm, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    """Of a client's job in a federated round."""
     training: Training | None = None
     """Replaces the run's recipe. Derive it with `pool.training.replace(...)`."""
     schedule: Schedule | None = None

@@ -1,12 +1,12 @@
 """The one training loop. Defenses and attackers vary it through a `Job`, never by copying it."""
 
 import math
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
 
 import torch
 
 from ..devices import torch_threads
-from ..graphs import Replayed
 from ..images import Images
 from ..inference import device_of
 from ..models import Blueprint, Classifier
@@ -16,7 +16,7 @@ from .batches import Batches
 from .jobs import Epoch, Job, Trained
 from .optimizer import Optimizer
 from .recipes import Training
-from .step import Step, count_lanes
+from .step import Step
 
 
 class Watcher:
@@ -62,50 +62,68 @@ def fit(
     device = device_of(model)
     training = (job.training or training).settle(device)
     job, pool = to_device(job, device), to_device(pool, device)
-    start, watcher = job.start, watcher or Watcher()
-    first, last = job.first_epoch, job.first_epoch + job.epochs_to_run(training)
-    static = static and all(term.static for term in job.losses)
-    rate = job.schedule or training.rate
-
-    optimizer = Optimizer(model.parameters(), training, start.optimizer if start else ())
+    optimizer = Optimizer(model.parameters(), training, job.start.optimizer if job.start else ())
     batches = Batches(job, pool, classes, training, seed)
-    threads = training.threads or 1
-    lanes = count_lanes(model, threads, batches.size) if static else 1
     history: list[Epoch] = []
     best, best_loss = None, math.inf
 
-    with (
-        torch_threads(threads if lanes == 1 else 1),
-        torch.enable_grad(),
-        Step(model, optimizer, job.losses, lanes) as step,
-    ):
-        run_step = Replayed(step, device) if static else step
-        for epoch in range(first, last):
-            stream = (seed, "batches", job.batches_seed, epoch)
-            with nullcontext() if static else global_generator(*stream, "layers", device=device):
-                for index, batch in enumerate(batches.epoch(generator(*stream, device=device))):
-                    optimizer.lr.fill_(rate(epoch + (index + 0.5) / len(batches)))
-                    run_step(*batch)
-                    watcher.step(1 / len(batches))
-            record = _summary(job.name, epoch + 1, step, batches, model)
+    with closing(Step(model, optimizer, job.losses, batches.size, static=static)) as step:
+        for record in run_epochs(job, step, batches, job.schedule or training.rate, seed, watcher):
             history.append(record)
-            watcher.epoch(record)
-            if record.loss is None:
-                break
             if record.validation_loss is not None and job.epochs is None:
                 if record.validation_loss < best_loss:
-                    best, best_loss = _snapshot(model, optimizer, epoch + 1), record.validation_loss
-                elif best and epoch + 1 - best.epoch >= training.patience:
+                    best = _snapshot(model, optimizer, record.epoch)
+                    best_loss = record.validation_loss
+                elif best and record.epoch - best.epoch >= training.patience:
                     break
-        return (best or _snapshot(model, optimizer, last)).replace(history=history)
+    last = job.first_epoch + job.epochs_to_run(training)
+    return (best or _snapshot(model, optimizer, last)).replace(history=history)
 
 
-def _summary(job: str, epoch: int, step: Step, batches: Batches, model: Classifier) -> Epoch:
+def run_epochs(
+    job: Job,
+    step: Step,
+    batches: Batches,
+    rate: Callable[[float], float],
+    seed: int,
+    watcher: Watcher | None = None,
+    after_step: Callable[[], None] | None = None,
+) -> Iterator[Epoch]:
+    """Train the job's epochs, one for each item taken, until they end or the loss diverges."""
+    training, device = step.optimizer.training, device_of(step.model)
+    watcher, first = watcher or Watcher(), job.first_epoch
+    for epoch in range(first, first + job.epochs_to_run(training)):
+        stream = (seed, "batches", job.batches_seed, epoch)
+        with torch_threads((training.threads or 1) if step.lanes == 1 else 1), torch.enable_grad():
+            with (
+                nullcontext() if step.static else global_generator(*stream, "layers", device=device)
+            ):
+                for index, batch in enumerate(batches.epoch(generator(*stream, device=device))):
+                    step.optimizer.lr.fill_(rate(epoch + (index + 0.5) / len(batches)))
+                    step(batch)
+                    if after_step:
+                        after_step()
+                    watcher.step(1 / len(batches))
+            record = _summary(job.name, epoch + 1, step, batches)
+        watcher.epoch(record)
+        yield record
+        if record.loss is None:
+            return
+
+
+def _summary(job: str, epoch: int, step: Step, batches: Batches) -> Epoch:
     loss, accuracy = (total / len(batches) for total in step.take_totals())
-    validation = batches.validation_loss(model)
+    validation = batches.validation_loss(step.model)
     if not math.isfinite(loss + (validation or 0)):
         loss = validation = None
-    return Epoch(job=job, epoch=epoch, loss=loss, accuracy=accuracy, validation_loss=validation)
+    return Epoch(
+        job=job,
+        epoch=epoch,
+        loss=loss,
+        accuracy=accuracy,
+        validation_loss=validation,
+        images=len(batches) * batches.size,
+    )
 
 
 def _snapshot(model: Classifier, optimizer: Optimizer, epoch: int) -> Trained:

@@ -31,6 +31,9 @@ class Optimizer:
     def state(self) -> list[Tensor]:
         return [*self._momenta, *self._squares, *self._steps]
 
+    def reset(self) -> None:
+        torch._foreach_zero_(self.state())
+
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor]) -> None:
         """Apply one gradient for each parameter, at the rate `self.lr`."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from .. import limits
 from ..devices import cores, has_fast_bf16
 from ..settings import Settings
 
@@ -23,7 +24,7 @@ def _from_recipe(setting: str) -> Any:
 class Training(Settings):
     recipe: Literal["fast", "sgd", "adam"] = "fast"
     """`fast` is AdamW on a one-cycle schedule; `sgd` and `adam` are the two papers' recipes."""
-    epochs: PositiveInt = _from_recipe("epochs")
+    epochs: Annotated[int, Field(ge=1, le=limits.ROUNDS)] = _from_recipe("epochs")
     batch_size: PositiveInt = 128
     lr: PositiveFloat = _from_recipe("lr")
     """The learning rate; for `fast`, its peak."""
@@ -40,7 +41,7 @@ class Training(Settings):
     """Epochs without a lower validation loss before training stops."""
     precision: Literal["fp32", "bf16"] | None = None
     """By default bf16 where the hardware has it."""
-    threads: PositiveInt | None = None
+    threads: Annotated[int, Field(ge=1, le=limits.WORKERS)] | None = None
     """CPU threads of a job that runs alone; by default every core. It changes the rounding."""
 
     def settle(self, device: torch.device, *, mirrors: bool = False) -> Self:

@@ -1,20 +1,22 @@
 """One update of a model's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
-from typing import Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..devices import keep_to_one_thread
+from ..graphs import Replayed
 from ..inference import device_of
 from ..models import Classifier
 from .jobs import Batch, LossTerm
 from .optimizer import Optimizer
 
 _TINY_MODEL_PARAMETERS = 100_000
+_SMALL_MODEL_PARAMETERS = 1_000_000
 _MOST_LANES = 4  # beyond this, Python's lock is the limit
 _FEWEST_LANE_IMAGES = 32
 
@@ -25,36 +27,67 @@ def count_lanes(model: Classifier, threads: int, batch_size: int) -> int:
     A tiny model's operations are too short to share between cores. Splitting the batch gives the
     same gradient, unless a layer such as BatchNorm looks across images.
     """
-    tiny = sum(parameter.numel() for parameter in model.parameters()) < _TINY_MODEL_PARAMETERS
+    tiny = _parameters(model) < _TINY_MODEL_PARAMETERS
     if device_of(model).type != "cpu" or not tiny or list(model.network.buffers()):
         return 1
     return max(1, min(threads, _MOST_LANES, batch_size // _FEWEST_LANE_IMAGES))
 
 
 class Step:
-    """Updates the model on a batch. Running totals stay on the device until they are taken."""
+    """Updates the model on batches of one shape. Totals stay on the device until they are taken."""
 
     def __init__(
-        self, model: Classifier, optimizer: Optimizer, losses: Sequence[LossTerm], lanes: int
+        self,
+        model: Classifier,
+        optimizer: Optimizer,
+        losses: Sequence[LossTerm],
+        batch_size: int,
+        *,
+        static: bool,
     ) -> None:
-        self._model, self._optimizer, self._losses, self._lanes = model, optimizer, losses, lanes
-        self._totals = optimizer.lr.new_zeros(2)
+        self.model, self.optimizer, self._totals = model, optimizer, optimizer.lr.new_zeros(2)
+        self.static = static = static and all(term.static for term in losses)
+        threads = optimizer.training.threads or 1
+        self.lanes = lanes = count_lanes(model, threads, batch_size) if static else 1
+        device, bf16 = device_of(model), optimizer.training.precision == "bf16"
+        # A large model gains nothing from a tape, and recording one holds a whole step in memory.
+        replayed = static and (
+            device.type == "cuda" or _parameters(model) < _SMALL_MODEL_PARAMETERS
+        )
+
+        def gradients(*part: Tensor) -> tuple[Tensor, ...]:
+            """This part's share of the batch's loss and accuracy, then of each gradient."""
+            batch = Batch(*part)
+            with torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False):
+                logits = model(batch.images).float()
+                loss = nn.functional.cross_entropy(logits, batch.targets)
+                for term in losses:
+                    loss = loss + term(model, batch, logits)
+            if lanes > 1:
+                loss = loss * (len(logits) / batch_size)
+            accuracy = (logits.argmax(1) == batch.targets.argmax(1)).sum() / batch_size
+            slopes = torch.autograd.grad(loss, optimizer.parameters, materialize_grads=True)
+            return torch.stack([loss.detach(), accuracy]), *slopes
+
+        def apply(totals: Tensor, *slopes: Tensor, into: Tensor = self._totals) -> None:
+            optimizer.step(slopes)
+            into += totals
+
+        def prepared(function: Callable[..., Any]) -> Callable[..., Any]:
+            return Replayed(function, device) if replayed else function
+
+        self._apply, self._whole = apply, prepared(lambda *batch: apply(*gradients(*batch)))
+        self._lanes = [prepared(gradients) for _ in range(lanes if lanes > 1 else 0)]
         self._helpers = ThreadPoolExecutor(lanes, "lane", keep_to_one_thread)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._helpers.shutdown()
-
-    def __call__(self, *batch: Tensor) -> None:
-        size = len(batch[0])
-        own, *others = map(Batch, *(tensor.chunk(self._lanes) for tensor in batch))
-        pending = [self._helpers.submit(self._gradients, part, size) for part in others]
-        results = [self._gradients(own, size), *(lane.result() for lane in pending)]
-        totals, *gradients = (reduce(torch.add, parts) for parts in zip(*results, strict=True))
-        self._optimizer.step(gradients)
-        self._totals += totals
+    def __call__(self, batch: Batch) -> None:
+        if not self._lanes:
+            return self._whole(*batch)
+        parts = zip(*(tensor.chunk(self.lanes) for tensor in batch), strict=True)
+        (own_lane, own), *others = zip(self._lanes, parts, strict=False)
+        pending = [self._helpers.submit(lane, *part) for lane, part in others]
+        results = [own_lane(*own), *(lane.result() for lane in pending)]
+        return self._apply(*(reduce(torch.add, sums) for sums in zip(*results, strict=True)))
 
     def take_totals(self) -> list[float]:
         """The sums of the batches' losses and accuracies since the last call."""
@@ -62,15 +95,9 @@ class Step:
         self._totals.zero_()
         return totals
 
-    def _gradients(self, part: Batch, batch_size: int) -> tuple[Tensor, ...]:
-        """This part's share of the batch's loss and accuracy, then of each gradient."""
-        bf16 = self._optimizer.training.precision == "bf16"
-        with torch.autocast(part.images.device.type, torch.bfloat16, bf16, cache_enabled=False):
-            logits = self._model(part.images).float()
-            loss = nn.functional.cross_entropy(logits, part.targets)
-            for term in self._losses:
-                loss = loss + term(self._model, part, logits)
-        loss = loss * (len(logits) / batch_size)
-        accuracy = (logits.argmax(1) == part.targets.argmax(1)).sum() / batch_size
-        gradients = torch.autograd.grad(loss, self._optimizer.parameters, materialize_grads=True)
-        return torch.stack([loss.detach(), accuracy]), *gradients
+    def close(self) -> None:
+        self._helpers.shutdown()
+
+
+def _parameters(model: Classifier) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

@@ -8,32 +8,20 @@ import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from ...defenses.aggregation import FedAvg
 from ...defenses.training import Defended, Defense, NoDefense, Pool
 from ...learning.cache import cached
 from ...learning.devices import cores, describe_device
 from ...learning.fingerprints import fingerprint
 from ...learning.images import Images
-from ...learning.packing import Weights, digest
-from ...learning.settings import Settings
+from ...learning.packing import digest
 from ...learning.training import Epoch, Job, Trained
 from ..cast import Cast
 from .client import client_app
+from .fitted import Fitted, OnRecord
 from .grid import LocalGrid
+from .resuming import federate
 from .server import Server
-
-OnEpoch = Callable[[Epoch], None]
-
-_STAMP_SAMPLE = 256
-
-
-class Fitted(Settings):
-    """A defense's outcome, as it is cached."""
-
-    defended: Defended
-    history: tuple[Epoch, ...]
-    seconds: float
-    secrets: Weights = {}
-    """What an attacker that trained the model learned of its own stamp."""
 
 
 class Played(NamedTuple):
@@ -41,7 +29,7 @@ class Played(NamedTuple):
     twin: Defended | None
 
 
-def play(cast: Cast, devices: list[torch.device], on_epoch: OnEpoch) -> Played:
+def play(cast: Cast, devices: list[torch.device], on_epoch: OnRecord) -> Played:
     """Run both apps in this process, with one worker for each of `devices`."""
     played: list[Played] = []
     grid = LocalGrid(client_app, len(cast.agents), devices)
@@ -61,7 +49,7 @@ def worker_devices(
 
 
 def make_server_app(
-    cast: Cast, device: torch.device, on_epoch: OnEpoch, on_done: Callable[[Played], None]
+    cast: Cast, device: torch.device, on_epoch: OnRecord, on_done: Callable[[Played], None]
 ) -> ServerApp:
     app = ServerApp()
 
@@ -69,20 +57,30 @@ def make_server_app(
     def main(grid: Grid, _: Context) -> None:
         server, scenario = Server(grid, cast, device), cast.scenario
         cast.draw_stamps()  # here with all the run's threads, as a client has only one
-        if cast.outsourced:
+        if cast.federated:
+            fitted = federate(server, on_epoch)
+        elif cast.outsourced:
             fitted = _outsource(cast, server, on_epoch)
         else:
+            assert isinstance(scenario.defense, Defense)
             fitted = _fit(scenario.defense, server.collect(), server, "Training", on_epoch)
-        twin = None
-        if scenario.control:
-            clean = server.pool([Images.join(map(cast.share, cast.contributors))])
-            twin = _fit(NoDefense(), clean, server, "Training the twin", lambda _: None).defended
-        on_done(Played(fitted, twin))
+        on_done(Played(fitted, _twin(server, fitted).defended if scenario.control else None))
 
     return app
 
 
-def _outsource(cast: Cast, server: Server, on_epoch: OnEpoch) -> Fitted:
+def _twin(server: Server, fitted: Fitted) -> Fitted:
+    cast = server.cast
+    if not cast.federated:
+        clean = server.pool([Images.join(map(cast.share, cast.contributors))])
+        return _fit(NoDefense(), clean, server, "Training the twin", lambda _: None)
+    unharmed = not any(record.attackers for record in fitted.rounds)
+    if unharmed and type(cast.scenario.aggregator) is FedAvg:
+        return fitted
+    return federate(server, lambda _: None, twin=True)
+
+
+def _outsource(cast: Cast, server: Server, on_epoch: OnRecord) -> Fitted:
     (agent,), scenario = cast.contributors, cast.scenario
     attacker, computed = agent.attacker, []
 
@@ -99,14 +97,11 @@ def _outsource(cast: Cast, server: Server, on_epoch: OnEpoch) -> Fitted:
             secrets=model.secrets,
         )
 
-    share, stamped = cast.share(agent), ""
-    if attacker and not attacker.tactic.learns_stamp:  # a trigger may be made from other files
-        stamped = digest({"pixels": attacker.trigger(share.pixels[:_STAMP_SAMPLE])})
     key = fingerprint(
         attacker and attacker.settings,
         attacker and attacker.seed,
-        stamped,
-        share,
+        cast.stamp_digest(agent),
+        cast.share(agent),
         cast.blueprint,
         scenario.training,
         scenario.seed,
@@ -121,7 +116,7 @@ def _outsource(cast: Cast, server: Server, on_epoch: OnEpoch) -> Fitted:
     return fitted
 
 
-def _fit(defense: Defense, pool: Pool, server: Server, title: str, on_epoch: OnEpoch) -> Fitted:
+def _fit(defense: Defense, pool: Pool, server: Server, title: str, on_epoch: OnRecord) -> Fitted:
     history: list[Epoch] = []
 
     def compute() -> Fitted:

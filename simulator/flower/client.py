@@ -1,5 +1,6 @@
 """The ClientApp. Each node is an agent with a share of the data, and a worker that trains."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +14,19 @@ from ...learning.devices import choose_device, torch_threads
 from ...learning.errors import InputError
 from ...learning.training import train
 from ..cast import Agent, Cast
-from .messages import Call, Contribution, Delivery, Handover, Order, from_records, to_records
+from ..scenario import Scenario
+from .messages import (
+    Call,
+    Contribution,
+    Delivery,
+    Handover,
+    Order,
+    Presence,
+    Report,
+    Summons,
+    from_records,
+    to_records,
+)
 from .sessions import Session, join
 
 client_app = ClientApp()
@@ -42,6 +55,23 @@ def build(message: Message, context: Context) -> Message:
     return Message(to_records(Handover(model=model)), reply_to=message)
 
 
+@client_app.query("presence")
+def introduce(message: Message, context: Context) -> Message:
+    presence = Presence(agent=_number(context), node=message.metadata.dst_node_id)
+    return Message(to_records(presence), reply_to=message)
+
+
+@client_app.train("federated")
+def train_locally(message: Message, context: Context) -> Message:
+    summons, device = from_records(Summons, message.content), _device(context)
+    session = join(summons.session)
+    cast = session.cast = session.cast or Cast(Scenario.parse(json.loads(summons.scenario)), device)
+    agent = cast.agents[_number(context)]
+    with _blamed_on(f"{agent.name} failed in round {summons.briefing.round}"), torch_threads(1):
+        update = session.workshop.update(agent, summons.briefing, device, session.watcher)
+    return Message(to_records(Report(agent=agent.number, update=update)), reply_to=message)
+
+
 @client_app.train()
 def work(message: Message, context: Context) -> Message:
     order = from_records(Order, message.content)
@@ -67,7 +97,11 @@ def _called(message: Message, context: Context) -> tuple[Session, Cast, Agent]:
     call = from_records(Call, message.content)
     session = join(call.session)
     cast = session.cast = session.cast or Cast(call.scenario, _device(context))
-    return session, cast, cast.agents[int(context.node_config["partition-id"])]
+    return session, cast, cast.agents[_number(context)]
+
+
+def _number(context: Context) -> int:
+    return int(context.node_config["partition-id"])
 
 
 def _device(context: Context) -> torch.device:

@@ -1,14 +1,18 @@
 """What the server and the clients say to each other, and its form as Flower records."""
 
+from collections.abc import Callable
+
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import Array as FlowerArray
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from torch import Tensor
 
 from ...agents import Forgery
 from ...learning.images import Images
 from ...learning.models import Blueprint
-from ...learning.packing import S, pack, unpack
+from ...learning.packing import Array, S, pack, unpack
 from ...learning.settings import Settings
-from ...learning.training import Job, Trained, Training
+from ...learning.training import Job, Trained, Training, Update
 from ..scenario import Scenario
 
 
@@ -49,9 +53,64 @@ class Delivery(Settings):
     """None asks for the order again, with the pool."""
 
 
-def to_records(value: Settings) -> RecordDict:
+class RollCall(Settings):
+    """Asks a node which agent it is."""
+
+    session: str
+
+
+class Presence(Settings):
+    agent: int
+    node: int
+
+
+class Briefing(Settings):
+    """A federated round, as every sampled client is told of it."""
+
+    round: int
+    weights: Array
+    last_update: Array | None
+    attackers: tuple[int, ...]
+    """The agents that attack in it."""
+    clients: int
+    images: int
+    """Of all its clients together."""
+
+
+class Summons(Settings):
+    """Asks a client for its update."""
+
+    session: str
+    scenario: str
+    """As JSON, which only a process that is new to the run has to validate."""
+    briefing: Briefing
+
+
+class Report(Settings):
+    agent: int
+    update: Update
+
+
+def to_array(tensor: Tensor) -> FlowerArray:
+    return FlowerArray(tensor.cpu().contiguous().numpy())
+
+
+def sharing_encoder() -> Callable[[Tensor], FlowerArray]:
+    """A `to_array` for the messages of one exchange, which encodes what they share only once."""
+    known: dict[tuple[object, ...], FlowerArray] = {}
+
+    def encode(tensor: Tensor) -> FlowerArray:
+        key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if key not in known:
+            known[key] = to_array(tensor)
+        return known[key]
+
+    return encode
+
+
+def to_records(value: Settings, encode: Callable[[Tensor], FlowerArray] = to_array) -> RecordDict:
     text, tensors = pack(value)
-    arrays = {name: Array(tensor.cpu().contiguous().numpy()) for name, tensor in tensors.items()}
+    arrays = {name: encode(tensor) for name, tensor in tensors.items()}
     return RecordDict({"config": ConfigRecord({"json": text}), "arrays": ArrayRecord(arrays)})
 
 

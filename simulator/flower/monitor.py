@@ -42,3 +42,22 @@ class Monitor(Watcher):
         """Report the epochs of jobs that ran in other processes."""
         for record in (Counter(records) - self._reported).elements():
             self.epoch(record)
+
+
+class RoundMonitor(Monitor):
+    """One bar for all the rounds of a federated run. Clients' own epochs are not reported."""
+
+    def __init__(self, title: str, rounds: int) -> None:
+        super().__init__(title, rounds, lambda _: None)
+        self._end, self._epochs = 0, 1
+
+    def begin(self, rounds_done: int, epochs: int) -> None:
+        """A round of about this many local epochs begins."""
+        super().step(rounds_done - self._bar.n)
+        self._end, self._epochs = rounds_done + 1, epochs
+
+    def step(self, epochs: float) -> None:
+        super().step(min(epochs / self._epochs, self._end - self._bar.n))
+
+    def epoch(self, record: Epoch) -> None:
+        pass

@@ -1,6 +1,7 @@
 """The server's side of a run: collect the data and hand out jobs, or have an agent train."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from itertools import cycle
 
 import torch
@@ -12,30 +13,45 @@ from ...defenses.training import Pool
 from ...learning.images import Images
 from ...learning.packing import S, digest
 from ...learning.settings import Settings
-from ...learning.training import Epoch, Job, Trained
+from ...learning.training import Epoch, Job, Trained, Update, Watcher
 from ..cast import Cast
-from .messages import Call, Contribution, Delivery, Handover, Order, from_records, to_records
+from .messages import (
+    Briefing,
+    Call,
+    Contribution,
+    Delivery,
+    Handover,
+    Order,
+    Presence,
+    Report,
+    RollCall,
+    Summons,
+    from_records,
+    sharing_encoder,
+    to_records,
+)
 from .monitor import Monitor
 from .sessions import Session
+from .workshop import Workshop
 
 
 class Server:
     def __init__(self, grid: Grid, cast: Cast, device: torch.device) -> None:
-        self._grid, self._cast, self._device = grid, cast, device
+        self._grid, self.cast, self._device = grid, cast, device
         self._session = Session(cast=cast)
         self._nodes = sorted(grid.get_node_ids())
         self._round = 0
 
     def collect(self) -> Pool:
         """Ask every agent for its contribution."""
-        call = Call(session=self._session.key, scenario=self._cast.scenario)
+        call = Call(session=self._session.key, scenario=self.cast.scenario)
         replies = self._exchange(MessageType.QUERY, [call] * len(self._nodes), Contribution)
         parts = [reply.images for reply in sorted(replies, key=lambda reply: reply.agent)]
         return self.pool(parts)
 
     def outsource(self, epochs: int, on_epoch: Callable[[Epoch], None]) -> Forgery:
         """Ask for the finished model. Nodes do not say which agent they are, so each is asked."""
-        call = Call(session=self._session.key, scenario=self._cast.scenario)
+        call = Call(session=self._session.key, scenario=self.cast.scenario)
         with Monitor("Training", epochs, on_epoch) as monitor:
             self._session.watcher = monitor
             for node in self._nodes:
@@ -45,13 +61,37 @@ class Server:
                     return reply.model
         raise RuntimeError("no agent delivered a model")
 
+    def train_locally(
+        self, briefing: Briefing, clients: Sequence[int], watcher: Watcher
+    ) -> dict[int, Update]:
+        """Ask these agents for their updates."""
+        scenario, nodes = self.cast.scenario.model_dump_json(), self._nodes_of_agents
+        summons = Summons(session=self._session.key, scenario=scenario, briefing=briefing)
+        self._session.watcher, self._round = watcher, briefing.round
+        # The largest shares go first, so that no worker is left alone with one at the end.
+        order = sorted(clients, key=lambda client: -len(self.cast.agents[client].rows))
+        kind, requests = f"{MessageType.TRAIN}.federated", [summons] * len(clients)
+        reports = self._exchange(kind, requests, Report, *(nodes[client] for client in order))
+        return {report.agent: report.update for report in reports}
+
+    @property
+    def workshop(self) -> Workshop:
+        return self._session.workshop
+
+    @cached_property
+    def _nodes_of_agents(self) -> dict[int, int]:
+        """Node numbers are random on some engines, so each node is asked who it is."""
+        roll_call = [RollCall(session=self._session.key)] * len(self._nodes)
+        answers = self._exchange(f"{MessageType.QUERY}.presence", roll_call, Presence)
+        return {answer.agent: answer.node for answer in answers}
+
     def pool(self, contributions: Sequence[Images]) -> Pool:
-        scenario = self._cast.scenario
+        scenario = self.cast.scenario
         owners = torch.repeat_interleave(torch.tensor([len(part) for part in contributions]))
         return Pool(
             Images.join(contributions),
             owners,
-            self._cast.blueprint,
+            self.cast.blueprint,
             scenario.training,
             scenario.seed,
             self._device,
@@ -103,8 +143,9 @@ class Server:
         """Send the requests to these nodes, or all, in turn, and insist on an answer to each."""
         if not requests:
             return []
+        encode = sharing_encoder()
         messages = [
-            Message(to_records(request), node, kind, group_id=str(self._round))
+            Message(to_records(request, encode), node, kind, group_id=str(self._round))
             for request, node in zip(requests, cycle(nodes or self._nodes))
         ]
         replies = list(self._grid.send_and_receive(messages))
@@ -116,4 +157,5 @@ class Server:
                 f"{lost} of {len(messages)} clients were lost in round {self._round}"
             )
         self._round += 1
-        return [from_records(form, reply.content) for reply in replies]
+        # Each reply is let go once it is read, or a round would be in memory twice.
+        return [from_records(form, replies.pop().content) for _ in messages]

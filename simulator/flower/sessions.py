@@ -2,11 +2,13 @@
 
 import uuid
 from dataclasses import dataclass, field
+from functools import cached_property
 from weakref import WeakValueDictionary
 
 from ...learning.images import Images
 from ...learning.training import Watcher
 from ..cast import Cast
+from .workshop import Workshop
 
 
 @dataclass
@@ -21,6 +23,11 @@ class Session:
 
     def __post_init__(self) -> None:
         _ALIVE[self.key] = self
+
+    @cached_property
+    def workshop(self) -> Workshop:
+        assert self.cast is not None
+        return Workshop(self.cast)
 
 
 _ALIVE: WeakValueDictionary[str, Session] = WeakValueDictionary()

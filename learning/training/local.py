@@ -1,0 +1,105 @@
+"""A client's training in a federated round. It is too short to build a model and a graph for."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..images import Images
+from ..layout import Layout
+from ..models import Blueprint, Classifier
+from ..packing import Array, to_device
+from ..settings import Settings
+from .batches import Batches
+from .jobs import Constraint, Job
+from .loop import Watcher, run_epochs
+from .optimizer import Optimizer
+from .recipes import Training
+from .step import Step
+
+_STEPS_KEPT = 8  # one for each recipe and batch size
+
+
+class Update(Settings):
+    change: Array
+    """Local minus global weights, as a flat vector."""
+    loss: float | None
+    """Of the last epoch; None if training diverged."""
+    accuracy: float
+
+
+class Stage(NamedTuple):
+    """Where a round stands in the run, which the recipe's schedule spans."""
+
+    round: int
+    rounds: int
+
+
+class LocalTrainer:
+    """One model that serves client after client. Only one thread may use it at a time."""
+
+    def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
+        self._blueprint, self._device = blueprint, device
+        self._model = model = blueprint.build(device=device).train()
+        self.layout = Layout.of(model.network)
+        self._state = model.network.state_dict()
+        self._step = lru_cache(_STEPS_KEPT)(partial(_new_step, model, blueprint.model.static))
+
+    def __call__(
+        self,
+        job: Job,
+        images: Images,
+        weights: Tensor,
+        training: Training,
+        *,
+        seed: int,
+        stage: Stage,
+        watcher: Watcher | None = None,
+    ) -> Update:
+        """Run a job from the global `weights`. Earlier jobs leave no trace in the result."""
+        training = (job.training or training).settle(self._device)
+        training = training.replace(threads=1, validation_share=0.0)
+        job, weights = to_device(job, self._device), weights.to(self._device)
+        batches = Batches(job, images, self._blueprint.classes, training, seed)
+        if job.losses:  # they may hold this round's tensors
+            step = _new_step(self._model, self._blueprint.model.static, training, batches.size, job)
+        else:
+            step = self._step(training, batches.size)
+        step.optimizer.reset()
+        step.take_totals()
+        self._load(weights)
+
+        def rate(epoch: float) -> float:
+            done = stage.round - 1 + epoch / job.epochs_to_run(training)
+            return training.rate(done / stage.rounds * training.epochs)
+
+        after_step = self._constrainer(job.constraints, weights) if job.constraints else None
+        *_, last = run_epochs(job, step, batches, job.schedule or rate, seed, watcher, after_step)
+        change = self.layout.flatten(self._state) - weights
+        return Update(change=change, loss=last.loss, accuracy=last.accuracy)
+
+    def _load(self, vector: Tensor) -> None:
+        state = self.layout.unflatten(vector)
+        torch._foreach_copy_([self._state[name] for name in state], list(state.values()))
+
+    def _constrainer(
+        self, constraints: tuple[Constraint, ...], start: Tensor
+    ) -> Callable[[], None]:
+        def constrain() -> None:
+            vector, trainable = self.layout.flatten(self._state), slice(self.layout.trainable)
+            change = vector[trainable].sub_(start[trainable])
+            for constraint in constraints:
+                constraint(change)
+            change.add_(start[trainable])
+            self._load(vector)
+
+        return constrain
+
+
+def _new_step(
+    model: Classifier, static: bool, training: Training, batch_size: int, job: Job | None = None
+) -> Step:
+    optimizer = Optimizer(model.parameters(), training)
+    return Step(model, optimizer, job.losses if job else (), batch_size, static=static)

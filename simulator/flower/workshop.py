@@ -1,0 +1,86 @@
+"""What clients do in a federated round, with the models and images that a process keeps for it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ...agents import Turn
+from ...learning.images import Images
+from ...learning.packing import to_device
+from ...learning.seeds import derive
+from ...learning.training import Job, Update, Watcher
+from ...learning.training.local import LocalTrainer, Stage
+from ..cast import Agent, Cast
+from .messages import Briefing
+
+
+class Workshop:
+    def __init__(self, cast: Cast) -> None:
+        self._cast = cast
+        self._idle: dict[torch.device, list[LocalTrainer]] = defaultdict(list)
+        self._shares: dict[tuple[int, bool, torch.device], Images] = {}
+
+    def update(
+        self, agent: Agent, briefing: Briefing, device: torch.device, watcher: Watcher
+    ) -> Update:
+        """The agent's answer to a round: an honest update, or whatever its tactic makes."""
+        scenario = self._cast.scenario
+        attacker = agent.attacker if agent.number in briefing.attackers else None
+        images, weights = self._share(agent, bool(attacker), device), briefing.weights.to(device)
+        seed = derive(scenario.seed, "client", agent.number, briefing.round)
+        stage = Stage(briefing.round, scenario.federated.rounds)
+
+        with self._trainer(device) as trainer:
+
+            def train(job: Job) -> Update:
+                where = {"seed": seed, "stage": stage, "watcher": watcher}
+                return trainer(job, images, weights, scenario.training, **where)
+
+            if not attacker:
+                return train(Job())
+            others = (self._cast.agents[number].attacker for number in briefing.attackers)
+            turn = Turn(
+                number=briefing.round,
+                weights=weights,
+                layout=trainer.layout,
+                last_update=None
+                if briefing.last_update is None
+                else briefing.last_update.to(device),
+                training=scenario.training,
+                own_weight=len(agent.rows) / briefing.images,
+                server_lr=scenario.federated.server_lr,
+                allies=sum(
+                    other is not None and other.settings is attacker.settings for other in others
+                ),
+                train=train,
+            )
+            return attacker.tactic.update(attacker, turn)
+
+    def root_update(self, briefing: Briefing, size: int, device: torch.device) -> Update:
+        """The server's own, on a few trusted images, in as many steps as the average client's."""
+        scenario, defender = self._cast.scenario, self._cast.agents[0]
+        root = self._share(defender, False, device)[:size]
+        rows = torch.arange(max(1, briefing.images // briefing.clients)) % len(root)
+        seed = derive(scenario.seed, "root", briefing.round)
+        stage = Stage(briefing.round, scenario.federated.rounds)
+        with self._trainer(device) as trainer:
+            job = Job(rows=rows)
+            return trainer(job, root, briefing.weights, scenario.training, seed=seed, stage=stage)
+
+    def _share(self, agent: Agent, poisoned: bool, device: torch.device) -> Images:
+        key = agent.number, poisoned, device
+        if key not in self._shares:
+            images = self._cast.contribution(agent) if poisoned else self._cast.share(agent)
+            self._shares[key] = to_device(images, device)
+        return self._shares[key]
+
+    @contextmanager
+    def _trainer(self, device: torch.device) -> Iterator[LocalTrainer]:
+        try:
+            trainer = self._idle[device].pop()
+        except IndexError:
+            trainer = LocalTrainer(self._cast.blueprint, device)
+        yield trainer
+        self._idle[device].append(trainer)

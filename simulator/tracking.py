@@ -1,0 +1,58 @@
+"""Scoring the global model between federated rounds."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..learning.images import Images
+from ..learning.inference import infer
+from ..learning.seeds import generator
+from .cast import Cast
+from .metrics import rates, share
+
+_TRIGGERED_IMAGES = 20_000
+_FEWEST_EACH = 500
+
+
+class Tracker:
+    """Keeps the test images ready. Many attackers are each scored on a sample of them."""
+
+    def __init__(self, cast: Cast) -> None:
+        self._cast = cast
+        self._model = cast.blueprint.build(device=cast.device)
+
+    def __call__(self, weights: Mapping[str, Tensor]) -> tuple[float, tuple[float | None, ...]]:
+        """Clean accuracy, and each attacker's success rate."""
+        self._model.network.load_state_dict(weights)
+        accuracy = share(self._answers(self._clean) == self._clean.labels) or 0.0
+        attacks = zip(self._triggered, self._cast.attackers, strict=True)
+        return accuracy, tuple(
+            agent.attacker and rates(self._answers(test), test.labels, agent.attacker.policy).asr
+            for test, agent in attacks
+        )
+
+    def _answers(self, images: Images) -> Tensor:
+        return infer(self._model, images.pixels).argmax(1)
+
+    @cached_property
+    def _clean(self) -> Images:
+        test = self._cast.test_images()
+        return self._received(test, test.pixels)
+
+    @cached_property
+    def _triggered(self) -> list[Images]:
+        sets = []
+        for agent in self._cast.attackers:
+            assert agent.attacker is not None
+            test = self._cast.test_images(agent)
+            most = max(_FEWEST_EACH, _TRIGGERED_IMAGES // len(self._cast.attackers))
+            if len(test) > most:
+                rng = generator(self._cast.scenario.seed, "tracked images")
+                test = test[torch.randperm(len(test), generator=rng)[:most]]
+            sets.append(self._received(test, agent.attacker.trigger(test.pixels)))
+        return sets
+
+    def _received(self, test: Images, pixels: Tensor) -> Images:
+        return test.replace(pixels=self._cast.transmit(pixels).to(self._cast.device))
