@@ -40,12 +40,14 @@ class LocalGrid(Grid):
 
     def serve(self, server_app: ServerApp) -> None:
         """Run the server to its end, leaving no client at work."""
-        threads = torch.get_num_threads()
         try:
             server_app(self, Context(_RUN_ID, _SERVER_ID, {}, RecordDict(), {}))
         finally:
-            self._threads.shutdown(cancel_futures=True)
-            torch.set_num_threads(threads)  # the workers changed the default for new threads
+            self.close()
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        torch.set_num_threads(torch.get_num_threads())  # the workers changed new threads' default
 
     @property
     def run(self) -> Run:
