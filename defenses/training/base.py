@@ -71,6 +71,9 @@ class Defense(Method):
         """What the pool must hold. A scenario without it is refused before any training."""
         return set()
 
+    def check(self, trusted: int, classes: int) -> None:
+        """Refuse a defender's share of `trusted` images that is too small, before any training."""
+
     @abstractmethod
     def fit(self, pool: Pool, train: Train) -> Defended:
         """Turn the pool into jobs, have them trained, and say what to serve."""

@@ -27,16 +27,22 @@ class _SelfPoisoning(Defense):
     def needs(self) -> set[Prerequisite]:
         return {"trusted rows"}
 
+    def check(self, trusted: int, classes: int) -> None:
+        if not self._count(trusted):
+            raise InputError(f"{self.name} would stamp none of the defender's {trusted} images")
+
     def fit(self, pool: Pool, train: Train) -> Defended:
         own, rng = pool.trusted_rows(), pool.generator("own triggers")
-        count = round(len(own) * self.share * self.poison_rate)
-        if not count:
-            raise InputError(f"{self.name} would stamp none of the defender's {len(own)} images")
+        self.check(len(own), pool.blueprint.classes)
+        count = self._count(len(own))
         rows = own[torch.randperm(len(own), generator=rng)[:count]]
         groups = rows.tensor_split(min(self.triggers, count))
         stamped = Images.join(self._stamped(pool.images[group], pool, rng) for group in groups)
         job = Job(rows=pool.rows_except(rows), extra=stamped)
         return pool.serve(*train([job]), details={"triggers": len(groups), "stamped_images": count})
+
+    def _count(self, trusted: int) -> int:
+        return round(trusted * self.share * self.poison_rate)
 
     def _stamped(self, images: Images, pool: Pool, rng: torch.Generator) -> Images:
         classes = pool.blueprint.classes

@@ -36,7 +36,15 @@ class CrossVetting(Defense, Thresholds):
     def needs(self) -> set[Prerequisite]:
         return {"other agents", "trusted rows"}
 
+    def check(self, trusted: int, classes: int) -> None:
+        if trusted < (needed := 2 * self.folds * classes):
+            raise InputError(
+                f"{self.name} needs {needed} images in the defender's share, which has "
+                f"{trusted}; raise protocol.defender_share"
+            )
+
     def fit(self, pool: Pool, train: Train) -> Defended:
+        self.check(len(pool.trusted_rows()), pool.blueprint.classes)
         folds = self._deal(pool)
         judged = folds[pool.owners != DEFENDER].unique().tolist()
         jobs = [self._judge(pool, folds, fold, len(judged)) for fold in judged]
@@ -66,12 +74,6 @@ class CrossVetting(Defense, Thresholds):
     def _deal(self, pool: Pool) -> Tensor:
         """Each row's fold. An agent stays whole; the defender's classes are spread over all."""
         agents, trusted = pool.agents(), pool.trusted_rows()
-        needed = 2 * self.folds * pool.blueprint.classes
-        if len(trusted) < needed:
-            raise InputError(
-                f"{self.name} needs {needed} images in the defender's share, which has "
-                f"{len(trusted)}; raise protocol.defender_share"
-            )
         sizes, loads = pool.owners.bincount().tolist(), [0] * self.folds
         order = torch.randperm(len(agents), generator=pool.generator("folds")).tolist()
         by_agent = torch.zeros(len(sizes), dtype=torch.int64)
