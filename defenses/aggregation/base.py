@@ -1,16 +1,17 @@
 """What an aggregation rule is given, and what it must do."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from pydantic import model_validator
 from torch import Generator, Tensor
 
 from ...learning.errors import InputError
 from ...learning.layout import Layout
-from ...learning.methods import Method
+from ...learning.methods import Method, _unclaimed_kind
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,19 @@ class Aggregator(Method):
     @abstractmethod
     def __call__(self, round: Round) -> Aggregate: ...
 
+    @classmethod
+    def adapt(cls, foreign: Any, kind: str) -> type["Aggregator"]:
+        from .foreign import foreign_aggregator
+
+        return foreign_aggregator(foreign, kind)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_strategy(cls, given: Any, validate: Callable[[Any], "Aggregator"]) -> "Aggregator":
+        if is_strategy(given):
+            return cls.adapt(given, _unclaimed_kind(cls.role, given))()
+        return validate(given)
+
 
 class MajorityRule(Aggregator):
     """A rule that stands as long as most clients are honest."""
@@ -82,3 +96,8 @@ class MajorityRule(Aggregator):
 def normalised(weights: Tensor) -> Tensor:
     """Weights that sum to 1, unless all are 0."""
     return weights / weights.sum().clamp(min=torch.finfo(weights.dtype).tiny)
+
+
+def is_strategy(value: Any) -> bool:
+    """Whether it is an instance of a Flower strategy, which this can tell without Flower."""
+    return hasattr(type(value), "aggregate_train")
