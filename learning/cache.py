@@ -2,32 +2,45 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 from platformdirs import user_cache_path
-from safetensors import SafetensorError
 
-from .packing import S, load, save
+if TYPE_CHECKING:
+    from .packing import S
+
+_KEY_LENGTH = 32
+_ENTRY = re.compile(rf"[0-9a-f]{{{_KEY_LENGTH}}}(\.[\w-]+)?\.safetensors")
+_DRAFT = re.compile(rf"\.{_ENTRY.pattern}\.[0-9a-f]{{8}}\.draft")
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("BACKFIRE_CACHE") or user_cache_path("backfire")).expanduser()
 
 
-def cached(stage: str, key: str, form: type[S], compute: Callable[[], S]) -> S:
+def data_folder() -> Path:
+    """Where datasets are found by name."""
+    return Path(os.environ.get("BACKFIRE_DATA") or cache_folder() / "data").expanduser()
+
+
+def cached(stage: str, key: str, form: type["S"], compute: Callable[[], "S"]) -> "S":
     """The stored value for `key`, computed first if it is missing or damaged.
 
     A process that wants a value which another is computing waits for it.
     """
+    from .packing import load, save  # here, so that looking at the cache needs no torch
+
     path = cache_folder() / stage / f"{key}.safetensors"
     with ExitStack() as stack:
         with suppress(OSError):  # an unwritable cache costs time, never a run
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(path.with_suffix(".lock")))
-        with suppress(OSError, SafetensorError, ValueError, KeyError):
+        with suppress(OSError, ValueError):
             return load(path, form)
         value = compute()
         try:
@@ -35,3 +48,36 @@ def cached(stage: str, key: str, form: type[S], compute: Callable[[], S]) -> S:
         except OSError as error:
             logging.getLogger("backfire").warning("not cached in %s: %s", path.parent, error)
         return value
+
+
+def entries() -> dict[Path, int]:
+    """The size of each file that we wrote. The folder may hold others: it could be a home."""
+    sizes = {}
+    for file in sorted(cache_folder().glob("*/*.safetensors*")):
+        with suppress(OSError):  # a run may have just removed it
+            if _is_ours(file):
+                sizes[file] = file.stat().st_size
+    return sizes
+
+
+def clear() -> None:
+    """Delete every entry but those that a process is at work on, such as a run's checkpoint."""
+    files = entries()
+    stages = list(cache_folder().glob("*/"))
+    for file in files:
+        name = f"{file.name.lstrip('.')[:_KEY_LENGTH]}.lock"
+        locks = [stage / name for stage in stages if os.path.isfile(stage / name)]  # noqa: PTH113
+        with suppress(OSError):  # a lock that is held raises one too
+            with ExitStack() as stack:
+                for lock in locks:
+                    stack.enter_context(FileLock(lock, blocking=False))
+                file.unlink()
+            (file.parent / name).unlink(missing_ok=True)
+
+
+def _is_ours(file: Path) -> bool:
+    if not _ENTRY.fullmatch(file.name):
+        return bool(_DRAFT.fullmatch(file.name))
+    # Other tools also name weights by their hash, but do not describe them as `save` does.
+    with file.open("rb") as content:
+        return b'"value":"{' in content.read(256)

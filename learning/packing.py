@@ -14,6 +14,7 @@ import torch
 from pydantic import PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
 from torch import Tensor
 
+from .errors import InputError
 from .files import write_atomically
 from .settings import Settings
 
@@ -85,10 +86,20 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def save(path: Path, value: Settings) -> None:
+    """Write a value with its checksum, since safetensors has none."""
     text, tensors = pack(value)
-    save_tensors(path, tensors, value=text)
+    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+    save_tensors(path, tensors, value=text, sha256=digest(tensors, text))
 
 
 def load(path: Path, form: type[S]) -> S:
-    tensors, metadata = load_tensors(path)
-    return unpack(form, metadata["value"], tensors)
+    """What `save` wrote. A file that has changed since raises `InputError`."""
+    try:
+        tensors, metadata = load_tensors(path)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"'{path}' is damaged or cut short: {error}") from None
+    text = metadata.get("value", "")
+    # Files of the first release have no checksum.
+    if not text or ("sha256" in metadata and metadata["sha256"] != digest(tensors, text)):
+        raise InputError(f"'{path}' is damaged: it does not hold what was saved")
+    return unpack(form, text, tensors)

@@ -1,7 +1,6 @@
 """The one way in which a published dataset is fetched, converted and kept."""
 
 import logging
-import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, redirect_stdout, suppress
@@ -10,15 +9,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..cache import cache_folder
+from ..cache import data_folder
 from ..errors import InputError
 from .arrays import read_npz
 from .dataset import Dataset
 from .samples import write_npz
-
-
-def data_folder() -> Path:
-    return Path(os.environ.get("BACKFIRE_DATA") or cache_folder() / "data").expanduser()
 
 
 def downloaded(
