@@ -59,10 +59,10 @@ def test_splits_are_kept_and_numbered_classes_count_up():
 
 def test_train_may_be_a_class_and_an_edited_folder_is_read_again():
     save("set/train/1.png")
-    save("set/test/1.png")
-    assert everything("set")[1] == ("test", "train")
+    save("set/car/1.png")
+    assert everything("set")[1] == ("car", "train")
     save("set/bus/1.png")
-    assert everything("set")[1] == ("bus", "test", "train")
+    assert everything("set")[1] == ("bus", "car", "train")
 
 
 def test_faults_in_a_folder_are_named():

@@ -1,5 +1,7 @@
 """The names of a model's classes, and which of them each class of the data is."""
 
+import ast
+import csv
 import json
 import re
 import unicodedata
@@ -8,25 +10,43 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..files import existing
+from ..files import existing, read_text
 
 
 def read_labels(path: str | Path) -> tuple[str, ...]:
-    """A text file with one name a line, or JSON: a list, or a table to or from indices."""
-    file = existing(path)
-    if file.is_dir():
+    """One name a line, or in JSON or Python a list, or a table to or from indices."""
+    if existing(path).is_dir():
         raise InputError(f"'{path}' is a folder; class names come in a text or JSON file")
+    text = read_text(path).strip()
     try:
-        content = file.read_bytes()
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-        if text.lstrip().startswith(("[", "{")):
-            return names_in(json.loads(text))
-    except (OSError, ValueError, TypeError) as error:
+        names = names_in(_literal(text)) if re.search(r"\A\[|^\s*\{", text, re.M) else _lines(text)
+    except (ValueError, TypeError, RecursionError, csv.Error) as error:
         raise InputError(f"cannot read class names from '{path}': {error}") from None
+    if not names or not all(names):
+        raise InputError(f"'{path}' has no name for class {(*names, '').index('')}")
+    return names
+
+
+def _literal(text: str) -> Any:
+    try:
+        found = json.loads(text)
+    except ValueError as error:
+        try:
+            found = ast.literal_eval(text)  # ImageNet's names are passed around as Python has them
+        except (SyntaxError, ValueError):
+            raise error from None
+    return found.get("id2label", found) if isinstance(found, dict) else found
+
+
+def _lines(text: str) -> tuple[str, ...]:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    return tuple(name.strip() for name in lines[0].split(",")) if len(lines) == 1 else tuple(lines)
+    if len(lines) == 1:
+        lines = next(csv.reader(lines, delimiter=max(",;\t", key=text.count)))
+    numbered = [re.fullmatch(rf"{index}[\s,;:]+(.+)", line) for index, line in enumerate(lines)]
+    names = [match[1] for match in numbered if match]
+    if len(set(names)) < len(lines):  # not numbered, or the number is the name, as in "0 km"
+        names = lines
+    return tuple(name.strip().strip('"') for name in names)
 
 
 def names_in(labels: Any) -> tuple[str, ...]:
@@ -34,7 +54,10 @@ def names_in(labels: Any) -> tuple[str, ...]:
         if all(isinstance(index, int) for index in labels.values()):  # a `class_to_idx`
             labels = {index: name for name, index in labels.items()}
         labels = [labels[index] for index in sorted(labels, key=int)]
-    return tuple(", ".join(name) if isinstance(name, list) else str(name) for name in labels)
+    return tuple(
+        ", ".join(name) if isinstance(name, list) else "" if name is None else str(name).strip()
+        for name in labels
+    )
 
 
 def align(

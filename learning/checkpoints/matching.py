@@ -64,6 +64,9 @@ class Match:
             raise InputError(f"'{path}' does not fit the model: {'; '.join(faults)}")
         if broken := [key for key, tensor in weights.items() if tensor.float().isnan().any()]:
             raise InputError(f"'{path}' has NaN in {_some(broken)}")
+        learnt = [key for key, _ in self._network.named_parameters() if key in weights]
+        if broken := [key for key in learnt if weights[key].float().isinf().any()]:
+            raise InputError(f"'{path}' has infinite weights in {_some(broken)}")
         load_weights(self._network, weights | counters)
 
     def as_stored(self) -> dict[str, Tensor]:

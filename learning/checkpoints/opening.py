@@ -9,7 +9,7 @@ from torch import nn
 
 from ..datasets import Framing
 from ..errors import InputError
-from ..files import existing
+from ..files import existing, read_text
 from ..models import Model
 from . import hugging_face
 from .architectures import OUR_PREPROCESSING, Architecture, architecture, from_timm
@@ -133,4 +133,4 @@ def _imagenet_labels(config: dict[str, Any]) -> list[str]:
 
 
 def _json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+    return json.loads(read_text(path)) if path.is_file() else {}

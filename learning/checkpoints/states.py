@@ -3,6 +3,7 @@
 import io
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from .. import limits
 from ..errors import InputError
 from ..files import write_atomically
 from ..packing import load_tensors, save_tensors
@@ -68,6 +70,7 @@ def read_state(path: Path) -> State:
         holds = "a whole pickled model" if _holds_object(content) else "no state dict"
         raise InputError(f"'{path}' holds {holds}; {_RESAVE}")
     nesting = _likeliest(found, path)
+    _check_values(found[nesting], path)
     notes = {key: item for key, item in content.items() if isinstance(item, int | float | str)}
     return State(path, found[nesting], nesting=nesting, notes=notes)
 
@@ -86,6 +89,8 @@ def _read_torch_file(path: Path, start: bytes) -> Any:
     archived = start.startswith(b"PK")
     if not (zipfile.is_zipfile(path) if archived else start.startswith(b"\x80")):
         raise InputError(f"'{path}' is not a safetensors or PyTorch file, or it is cut short")
+    if archived:
+        _check_archive(path)
     serialization = torch.serialization
     try:
         names = serialization.get_unsafe_globals_in_checkpoint(path) if archived else ()
@@ -104,6 +109,33 @@ def _read_torch_file(path: Path, start: bytes) -> Any:
             f"'{path}' is damaged, or holds a whole pickled model, TorchScript or other objects "
             f"that cannot be read without running code; {_RESAVE}"
         ) from None
+
+
+def _check_archive(path: Path) -> None:
+    """Torch unpacks whatever it is given, and never compares the checksums that it wrote."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+            size = sum(member.file_size for member in members)
+            limits.check_bytes(size, limits.ARRAY_BYTES, f"unpacked, '{path}'")
+            if not any(member.filename.endswith("/data.pkl") for member in members):
+                raise InputError(
+                    f"'{path}' is an archive, but not PyTorch's; name the weights file"
+                )
+            # Checksums can be switched off in torch, which leaves them 0.
+            if any(member.CRC for member in members) and (name := archive.testzip()):
+                raise InputError(f"'{path}' is damaged: {name!r} in it does not match its checksum")
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise InputError(f"'{path}' is damaged: {error}") from None
+
+
+def _check_values(tensors: Mapping[str, Tensor], path: Path) -> None:
+    for key, tensor in tensors.items():
+        if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+            raise InputError(f"'{path}' has {key!r} sparse, quantised or empty; save plain tensors")
+    # A small file can describe a vast tensor that repeats one value.
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    limits.check_bytes(size, limits.ARRAY_BYTES, f"the weights in '{path}'")
 
 
 def _holds_object(content: Any) -> bool:

@@ -1,45 +1,40 @@
 """Image folders: one folder a class, optionally under `train` and `test`."""
 
+import logging
+import os
+import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
 import torch
 
-from ..devices import cores
+from .. import limits
 from ..errors import InputError
 from ..images import Images
-from ..progress import progress
 from ..seeds import generator
-from .arrays import MAX_CLASSES
 from .dataset import Dataset, Quota, held_out, sample_rows
-from .framing import Framing, Sides
+from .framing import Framing
+from .pictures import SUFFIXES, decode
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+Split = dict[str, list[Path]]
+"""The files of each class."""
 
-T = TypeVar("T")
-
-_SUFFIXES = {
-    ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".tif",
-    ".tiff", ".webp",
-}  # fmt: skip
-_SPLIT_NAMES = ("train", "training"), ("test", "testing", "val", "valid", "validation")
-_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+_TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+_UNREADABLE = {".arw", ".cr2", ".dcm", ".dng", ".heic", ".heif", ".jxl", ".nef", ".psd", ".svg"}
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
 def read_folder(folder: Path, framing: Framing, quota: Quota | None = None) -> Dataset:
     """Decode the images, or only a quota of each class in each split."""
     splits = _splits(folder)
     names = sorted({name for split in splits for name in split})
-    if not 2 <= len(names) <= MAX_CLASSES:
+    limits.check_limit(len(names), limits.CLASSES, f"classes in '{folder}'")
+    if len(names) < 2 or all(name.lower() in _TRAIN + _TEST for name in names):
+        found = f"directly in {' and '.join(names)}" if names[1:] else f"in {len(names)} subfolders"
         raise InputError(
-            f"'{folder}' has images in {len(names)} subfolders; it needs one for each class, "
-            f"from 2 to {MAX_CLASSES}, such as cats/1.jpg and dogs/1.jpg"
+            f"'{folder}' has images {found}; it needs two or more subfolders, one for each class, "
+            "such as cats/1.jpg and dogs/1.jpg"
         )
     if all(name.isdecimal() for name in names):
         names.sort(key=int)
@@ -63,82 +58,81 @@ def read_folder(folder: Path, framing: Framing, quota: Quota | None = None) -> D
     return Dataset(images[: len(train)], images[len(train) :], tuple(names), framing)
 
 
-def _splits(folder: Path) -> list[dict[str, list[Path]]]:
-    """The files of each class, in one or two splits."""
-    children = {child.name.lower(): child for child in _visible(folder) if child.is_dir()}
+def _splits(folder: Path) -> list[Split]:
+    """One split, or a training and a test split."""
+    children = {child.name.lower(): child for child in _subfolders(folder)}
     # "train" may be a class, but then it holds images rather than folders of them.
-    splits = [
-        next(filter(None, (_classes(children[name]) for name in names if name in children)), {})
-        for names in _SPLIT_NAMES
-    ]
-    if any(len(split) > 1 for split in splits):
-        return [split for split in splits if len(split) > 1]
+    train, test = (
+        next(filter(None, (_unwrapped(children[name]) for name in names if name in children)), {})
+        for names in _split_names(list(children))
+    )
+    if len(train) > 1 and len(test) > 1:
+        return [train, _spelt_like(train, test)]
+    if len(train) > 1 or len(test) > 1:
+        return [max(train, test, key=len)]
     if len(children) == 1:  # as an unpacked archive often is
-        return max(_splits(*children.values()), [_classes(folder)], key=lambda s: len(s[0]))
+        inner = _splits(*children.values())
+        return inner if len(inner[0]) > 1 else [_classes(folder)]
     return [_classes(folder)]
 
 
-def _classes(folder: Path) -> dict[str, list[Path]]:
-    # macOS spells accented names in a form of its own.
-    return {
-        unicodedata.normalize("NFC", child.name): files
-        for child in _visible(folder)
-        if child.is_dir() and (files := list(image_files(child)))
-    }
+def _split_names(names: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The usual names, or else a pair that differs only in them, as `seg_train` and `seg_test`."""
+    for name in names if not set(names) & set(_TRAIN) else ():
+        tests = tuple(re.sub("train(ing)?", word, name) for word in _TEST if "train" in name)
+        if set(tests) & set(names):
+            return (name,), tests
+    return _TRAIN, _TEST
+
+
+def _unwrapped(folder: Path) -> Split:
+    """Its classes, even if unpacking has put them in `train/train`."""
+    inner = folder / folder.name
+    return _classes(inner if _subfolders(folder) == [inner] else folder)
+
+
+def _spelt_like(train: Split, test: Split) -> Split:
+    """`test/Cat` is `train/cat`, unless letter case is what tells some classes apart."""
+    known = {name.casefold(): name for name in train}
+    respelt = {known.get(name.casefold(), name): files for name, files in test.items()}
+    return respelt if (len(known), len(respelt)) == (len(train), len(test)) else test
+
+
+def _classes(folder: Path) -> Split:
+    found = {_name(child): list(image_files(child)) for child in _subfolders(folder)}
+    return {name: files for name, files in found.items() if files}
+
+
+def _name(folder: Path) -> str:
+    # macOS spells accented names in a form of its own, and old archives in no valid form.
+    return unicodedata.normalize("NFC", os.fsencode(folder.name).decode(errors="backslashreplace"))
 
 
 def image_files(folder: Path) -> Iterator[Path]:
+    skipped = []
     for entry in _visible(folder):
-        if entry.suffix.lower() in _SUFFIXES and entry.is_file():
-            yield entry
-        elif entry.is_dir():
-            yield from image_files(entry)
+        path = Path(entry)
+        if entry.is_dir():
+            yield from image_files(path)
+        elif path.suffix.lower() in SUFFIXES:
+            yield path
+        elif path.suffix.lower() in _UNREADABLE:
+            skipped.append(path)
+    if skipped:
+        message = "skipped %d in the format of '%s'; convert such images to PNG or JPEG"
+        logging.getLogger("backfire").warning(message, len(skipped), skipped[0])
 
 
-def _visible(folder: Path) -> list[Path]:
-    entries = (entry for entry in folder.iterdir() if entry.name not in ("__MACOSX", "@eaDir"))
-    return sorted((e for e in entries if not e.name.startswith(".")), key=lambda e: e.name)
+def _subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in _visible(folder) if entry.is_dir()]
 
 
-def decode(files: list[Path], framing: Framing) -> tuple[np.ndarray, Framing]:
-    sizes, greys = zip(*(_opened(file, _header) for file in files), strict=True)
-    mode = "L" if all(greys) else "RGB"
-    framing = framing.settle(Counter(sizes).most_common(1)[0][0], len(files), len(mode))
-    assert framing.result is not None
-    pixels = np.empty((len(files), *framing.result, len(mode)), np.uint8)
-
-    def fill(row: int) -> None:
-        pixels[row] = _opened(files[row], lambda image: framing(_upright(image).convert(mode)))
-
-    with ThreadPoolExecutor(cores()) as threads:
-        list(progress("Reading images", threads.map(fill, range(len(files))), total=len(files)))
-    return pixels, framing
-
-
-def _opened(file: Path, read: Callable[["Image"], T]) -> T:
-    from PIL import Image
-
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
     try:
-        with Image.open(file) as image:
-            return read(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image '{file}': {error}") from None
-
-
-def _header(image: "Image") -> tuple[Sides, bool]:
-    """Its upright size and whether it is grey, without decoding it."""
-    from PIL.Image import getmodebase
-
-    turned = "exif" in image.info and image.getexif().get(_ORIENTATION) in _QUARTER_TURNS
-    width, height = image.size
-    return (width, height) if turned else (height, width), getmodebase(image.mode) == "L"
-
-
-def _upright(image: "Image") -> "Image":
-    """Turned as its camera asks, in 8 bits. Like torchvision, `convert` then ignores alpha."""
-    from PIL import Image, ImageOps
-
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits, not scale them
-        return Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
-    return image.convert("RGBA") if image.mode == "P" else image
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"cannot read '{folder}': {error.strerror}") from None
+    for link in (Path(entry) for entry in entries if entry.is_symlink() and entry.is_dir()):
+        if any(map(link.samefile, link.parents)):
+            raise InputError(f"'{link}' links to a folder that it is in; remove the link")
+    return sorted((e for e in entries if e.name not in _SYSTEM_FOLDERS), key=lambda e: e.name)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from pydantic import PositiveInt, model_validator
 
+from .. import limits
 from ..errors import InputError
 from ..images import Images
 from ..seeds import generator
@@ -15,7 +16,6 @@ from .dataset import Dataset, Quota, per_class
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_BYTES = 16 << 30
 Sides = tuple[PositiveInt, PositiveInt]
 """Height and width."""
 
@@ -46,11 +46,12 @@ class Framing(Settings):
         keeps = not self.result or (not self.enlarge and max(usual) <= min(self.result))
         settled = Framing(size=usual) if keeps else self
         height, width = settled.result or usual
-        if (needed := count * height * width * channels) > MAX_BYTES:
-            raise InputError(
-                f"{count:,} images of {height}x{width} need {needed >> 30} GiB and the limit is "
-                f"{MAX_BYTES >> 30}; give a smaller size"
-            )
+        try:
+            limits.check_limit(max(height, width), limits.IMAGE_SIDE, "pixels a side")
+            what = f"{count:,} images of {height}x{width}"
+            limits.check_bytes(count * height * width * channels, limits.ARRAY_BYTES, what)
+        except InputError as error:
+            raise InputError(f"{error}; give a smaller size") from None
         return settled
 
     def __call__(self, image: "Image") -> np.ndarray:
@@ -63,6 +64,7 @@ class Framing(Settings):
             width, height = (self.size * side // min(image.size) for side in image.size)
         else:
             width, height = (self.size, self.size) if self.size else image.size
+        limits.check_limit(height * width, limits.IMAGE_PIXELS, "pixels, before the crop,")
         image = image.resize((width, height), Resampling[self.interpolation.upper()])
         if self.crop:
             if self.crop > min(height, width):

@@ -1,12 +1,14 @@
 """Folders of IDX files, the form in which MNIST and its relatives are published."""
 
 import gzip
+import math
 import re
 import zlib
 from pathlib import Path
 
 import numpy as np
 
+from .. import limits
 from ..errors import InputError
 from .arrays import from_arrays
 from .dataset import Dataset
@@ -38,11 +40,16 @@ def read_idx(folder: Path) -> Dataset:
 
 def _read(file: Path) -> np.ndarray:
     try:
-        content = file.read_bytes()
-        if content.startswith(b"\x1f\x8b"):  # browsers unpack a download and keep its name
-            content = gzip.decompress(content)
-        number_type, rank = _TYPES[content[2]], content[3]
-        shape = np.frombuffer(content, ">u4", rank, offset=4)
-        return np.frombuffer(content, number_type, offset=4 + 4 * rank).reshape(shape).copy()
+        with file.open("rb") as raw:
+            packed = raw.peek().startswith(b"\x1f\x8b")  # browsers unpack one and keep its name
+            content = gzip.GzipFile(fileobj=raw) if packed else raw
+            _, _, code, rank = content.read(4)
+            shape = np.frombuffer(content.read(4 * rank), ">u4", rank).tolist()
+            size = math.prod(shape) * np.dtype(_TYPES[code]).itemsize
+            limits.check_bytes(size, limits.ARRAY_BYTES, f"'{file}'")
+            # One byte more finds the end, where gzip checks its sum, or else spoils the shape.
+            return np.frombuffer(content.read(size + 1), _TYPES[code]).reshape(shape).copy()
+    except InputError:
+        raise
     except (OSError, EOFError, zlib.error, LookupError, ValueError):
         raise InputError(f"cannot read '{file}': it is not an IDX file, or is cut short") from None

@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..files import write_atomically
 from ..progress import progress
 from ..seeds import global_generator
-from .arrays import from_arrays
+from .arrays import from_arrays, read_npz
 from .dataset import Dataset
 from .framing import Framing, Sides
 
@@ -49,11 +49,18 @@ def stored(given: Any, size: int | Sides | None = None) -> Path:
     dataset = from_samples(splits, _class_names(splits[0]), size)
     path = cache_folder() / "datasets" / f"{dataset.digest[:32]}.npz"
     try:
-        if not path.is_file():
+        if not _holds(path, dataset):
             write_npz(path, dataset)
     except OSError as error:
         raise InputError(f"cannot store the dataset ({error}); set BACKFIRE_CACHE") from None
     return path
+
+
+def _holds(path: Path, dataset: Dataset) -> bool:
+    try:
+        return read_npz(path).digest == dataset.digest
+    except InputError:  # missing or damaged
+        return False
 
 
 def write_npz(path: Path, dataset: Dataset) -> None:

@@ -1,14 +1,16 @@
 """The `[data]` table: which images, and how many."""
 
+import logging
+import os
 from collections.abc import Mapping
 from functools import lru_cache
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import PositiveInt, field_validator, model_validator
 
+from ..cache import data_folder
 from ..errors import InputError, unknown
 from ..files import existing
 from ..images import Images
@@ -16,7 +18,6 @@ from ..seeds import generator
 from ..settings import Settings
 from .arrays import read_npz
 from .dataset import Dataset, Quota
-from .downloads import data_folder
 from .folders import read_folder
 from .framing import Framing
 from .idx import idx_files, read_idx
@@ -42,7 +43,7 @@ class Data(Settings):
     @classmethod
     def _store_objects(cls, given: Any) -> Any:
         source = given.get("source", "") if isinstance(given, Mapping) else ""
-        if isinstance(source, str | PathLike | int):
+        if isinstance(source, str | os.PathLike | int):
             return given
         return {**given, "source": stored(source, Framing.parse({"size": given.get("size")}).size)}
 
@@ -52,12 +53,11 @@ class Data(Settings):
         source = str(given)
         path = Path(source).expanduser()
         bare = path.name == source
-        if source in NAMED or (bare and (data_folder() / f"{source}.npz").is_file()):
+        names = {*NAMED, *(file.stem for file in data_folder().glob("*.npz"))}
+        if source in names:
             return source
-        if bare and not path.suffix and not path.exists():
-            raise unknown(
-                "dataset", source, [*NAMED, *(f.stem for f in data_folder().glob("*.npz"))]
-            )
+        if not source or (bare and not path.suffix and not os.path.exists(path)):  # noqa: PTH110
+            raise unknown("dataset", source, names)
         return str(existing(path).resolve())
 
     @property
@@ -97,6 +97,9 @@ def _load(data: Data, version: int) -> Dataset:
     """A sweep reads its data once."""
     whole = data.read(Framing(size=data.size))
     train, test = whole.train, whole.test
+    if unseen := set(range(len(whole.classes))) - set(train.labels.unique().tolist()):
+        message = "class %r of '%s' has no training images; check its name, or count labels from 0"
+        logging.getLogger("backfire").warning(message, whole.classes[min(unseen)], data.source)
     if data.merge_splits:
         train, test = Images.join([train, test]), test[:0]
     return Dataset(
