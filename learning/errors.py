@@ -13,6 +13,4 @@ def unknown(what: str, given: object, valid: Iterable[str]) -> InputError:
     choices = sorted(valid)
     nearest = get_close_matches(str(given).lower(), choices, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
-    return InputError(
-        f"unknown {what} {given!r}; {hint}" if choices else f"unknown {what} {given!r}"
-    )
+    return InputError(f"unknown {what} {given!r:.80}" + f"; {hint}" * bool(choices))

@@ -6,7 +6,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from itertools import count
 from pathlib import Path
@@ -18,11 +18,17 @@ from .errors import InputError
 def existing(path: str | Path) -> Path:
     """The path, or an error that names its nearest neighbour."""
     path = Path(path).expanduser()
-    if path.exists():
+    if os.path.exists(path):  # noqa: PTH110, unlike pathlib it never raises
         return path
-    neighbours = [entry.name for entry in path.parent.glob("*")]
-    nearest = get_close_matches(path.name, neighbours, n=1)
-    hint = f"; did you mean '{path.with_name(nearest[0])}'?" if nearest else ""
+    if not str(path).isprintable():  # as in "data\test.npz"
+        raise InputError(f"no such file or folder: {str(path)!r}; write paths with /, not \\")
+    neighbours: dict[str, Path] = {}
+    with suppress(OSError):
+        neighbours = {entry.name.lower(): entry for entry in path.parent.iterdir()}
+    name = path.name.lower()
+    nearest = [each for each in neighbours if each.rpartition(".")[0] == name]
+    nearest = nearest or get_close_matches(name, neighbours, n=1)
+    hint = f"; did you mean '{neighbours[nearest[0]]}'?" if nearest else ""
     raise InputError(f"no such file or folder: '{path}'{hint}")
 
 

@@ -62,12 +62,16 @@ def _describe(fault: ErrorDetails) -> str:
             message = str(unknown("value", given, re.findall("'(.*?)'", context["expected"])))
         case "missing":
             message = "this key is required"
+        case "tuple_type" if isinstance(given, dict):
+            message = "should be a list of tables; in a file, give each [[double brackets]]"
         case "tuple_type":
-            message = f"should be a list, not {given!r}"
+            message = f"should be a list, not {given!r:.80}"
         case "model_type":
-            message = f"should be a table of settings, not {given!r}"
+            message = f"should be a table of settings, not {given!r:.80}"
+        case "float_parsing":
+            message = f"should be a valid number, such as 0.25, not {given!r:.80}"
         case _:
-            message = f"{fault['msg'].removeprefix('Input ')}, not {given!r}"
+            message = f"{fault['msg'].removeprefix('Input ')}, not {given!r:.80}"
     # Pydantic also names the member of a union that failed, such as "dict[int,int]".
     path = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
     return f"{path}: {message}" if path else message

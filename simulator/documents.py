@@ -1,5 +1,7 @@
 """The TOML files that users write: finding them, reading them, and changing them by dotted path."""
 
+import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +13,17 @@ from ..learning.files import existing, read_text
 from ..learning.settings import Settings
 
 _BUILT_IN_FOLDERS = {"scenario": ".", "study": "studies", "game": "games"}
+_SLIPS = {
+    "[“”„‘’]": 'use straight quotes, as in "text"',
+    r"[^\S \t]|\u200b": "it has a special space, as text from a web page does; type it again",
+    r"\\": "write paths with /, or between single quotes",
+    r"=\s*-?\d+,\d": "write numbers with a decimal point and no commas, as in 0.5 or 1000",
+    r"\d\s*%": "write a share as a fraction, as in 0.3",
+    r"[=,\[]\s*-?\.\d": "put a zero before the point, as in 0.5",
+    r"=\s*(True|False|TRUE|FALSE)\b": "write true and false in lower case",
+    r"=\s*(?!true|false)[A-Za-z][^=]*$": "put text between quotes",
+    r"^\s*[\w.-]+:": "write KEY = VALUE",
+}
 
 
 def built_in_documents(what: str) -> dict[str, Path]:
@@ -27,11 +40,24 @@ def read_document(source: str | Path, what: str) -> dict[str, Any]:
             raise unknown(what, path.stem, [*built_in, *map(str, Path().glob("*.toml"))])
         path = built_in[path.stem]
     path = existing(path)
+    if not (text := read_text(path)).strip():
+        raise InputError(f"'{path}' is empty, so it is not a {what}")
     try:
-        document = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"cannot read '{path}': {error}") from None
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"cannot read '{path}' as TOML: {_explained(error, text)}") from None
+    if what == "scenario" and "base" in document:
+        raise InputError(f"'{path}' has a base, so it is a study or a game, not a scenario")
     return _anchored(document, path.resolve().parent)
+
+
+def _explained(error: Exception, text: str) -> str:
+    """The parser's complaint with the line itself, and the usual cause of such a line."""
+    if not (place := re.search(r"at line (\d+)", str(error))):
+        return str(error)
+    line = text.split("\n")[int(place[1]) - 1][:200]
+    advice = (f"; {fix}" for pattern, fix in _SLIPS.items() if re.search(pattern, line))
+    return f"{error}: {line.strip()}{next(advice, '')}"
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -41,7 +67,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         raise InputError(f"--set takes PATH=VALUE, such as training.epochs=4, not {text!r}")
     try:
         return path, tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         if value.startswith("[") and value.endswith("]") and "{" not in value:
             # Shells strip the quotes from ["a", "b"].
             return path, [word.strip() for word in value[1:-1].split(",")]
@@ -91,9 +117,9 @@ def _assigned(node: Any, keys: list[str], value: Any, path: str) -> Any:
     if not keys:
         return value
     key, *rest = keys
-    if isinstance(node, list) or (node is None and key.isdigit()):
+    if isinstance(node, list) or (node is None and key.isdecimal()):
         items = node or []
-        if not key.isdigit() or int(key) > len(items):
+        if not key.isdecimal() or int(key) > len(items):
             raise InputError(f"{path}: {key!r} should be a list index from 0 to {len(items)}")
         index = int(key)
         item = _assigned(items[index] if index < len(items) else None, rest, value, path)
@@ -116,10 +142,11 @@ def _anchored(node: Any, folder: Path, key: str = "") -> Any:
         return {name: _anchored(item, folder, name) for name, item in node.items()}
     if isinstance(node, list):
         return [_anchored(item, folder, key) for item in node]
-    if not isinstance(node, str) or key == "label" or node in NAMED:
+    if not isinstance(node, str) or not node or key == "label" or node in NAMED:
         return node
     file, colon, name = node.rpartition(":") if ".py:" in node else (node, "", "")
+    file = file.replace("\\", "/")  # a file from Windows works everywhere
     takes_a_folder = key.endswith(("source", "paintings"))
     looks_like_a_path = bool(Path(file).suffix) or "/" in file or takes_a_folder
-    found = looks_like_a_path and (folder / file).exists()
+    found = looks_like_a_path and os.path.exists(folder / file)  # noqa: PTH110, it never raises
     return f"{folder / file}{colon}{name}" if found else node

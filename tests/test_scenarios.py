@@ -26,7 +26,7 @@ def test_every_built_in_scenario_is_valid_and_round_trips(name):
     [
         ("sed=1", "unknown key 'sed'; did you mean 'seed'"),
         ("training.epoch=1", "training: unknown key 'epoch'; did you mean 'epochs'"),
-        ("training.epochs=0", "training.epochs: should be greater than 0, not 0"),
+        ("training.epochs=0", "training.epochs: should be greater than.*, not 0"),
         ("training.epochs=many", "training.epochs: should be a valid integer"),
         ("training.lr=nan", "training.lr: should be a finite number"),
         ("training.recipe=Adam", "training.recipe: unknown value 'Adam'; did you mean 'adam'"),

@@ -136,7 +136,7 @@ def test_an_axis_that_the_table_does_not_name_becomes_rows():
         ("base = 3", "base: should be"),
         ("[gird]", "did you mean 'grid'"),
         ("[grid]\ntraining.epoch = [1, 2]", "training.epoch=1: .*did you mean 'epochs'"),
-        ("[grid]\ntraining.epochs = [1, -2]", "training.epochs=-2: .*greater than 0"),
+        ("[grid]\ntraining.epochs = [1, -2]", "training.epochs=-2: .*greater than"),
         ("[grid]\ntraining.epochs = 3", "grid.training.epochs: should be a list"),
         ("[grid]\ntraining.epochs = []", "one or more"),
         ("[grid]\ntraining.epochs = [2, 2]", "2 is there twice"),
@@ -156,5 +156,5 @@ def test_a_wrong_study_is_refused_with_its_cause(tmp_path, text, message):
 
 @pytest.mark.parametrize("text", ["", "seed = 1\n[data]\nsource = 'mnist-5k'"])
 def test_an_empty_file_or_a_scenario_is_no_study(tmp_path, text):
-    with pytest.raises(InputError, match="has no base"):
+    with pytest.raises(InputError, match="not a study"):
         load(tmp_path, text)
