@@ -1,28 +1,20 @@
+from typing import Any
+
 from typer import Exit
 
 from . import model_options as shared
-from .options import Device, Json, Open, Out
+from .options import Json, Open, Out
 from .terminal import announce, show, show_json, stdout_reserved
 
 _STATUS = {"clean": 0, "backdoor": 3, "inconclusive": 4}
 
 
+@shared.with_model_options
 def audit(
     weights: shared.Weights,
     data: shared.Data,
-    model: shared.Model = None,
-    detectors: shared.Detectors = None,
-    mean: shared.Mean = None,
-    std: shared.Std = None,
-    size: shared.Size = None,
-    crop: shared.Crop = None,
-    classes: shared.Classes = None,
-    layer: shared.Layer = None,
-    references: shared.References = None,
-    time_limit: shared.TimeLimit = None,
-    seed: shared.Seed = 0,
+    keywords: dict[str, Any],
     out: Out = None,
-    device: Device = "auto",
     as_json: Json = False,
     open_page: Open = False,
 ) -> None:
@@ -33,22 +25,7 @@ def audit(
 
     folder = new_folder(out, "audit-")
     with stdout_reserved():
-        result = simulator.audit(
-            weights,
-            data,
-            architecture=model,
-            detectors=detectors,
-            mean=shared.numbers(mean, "--mean"),
-            std=shared.numbers(std, "--std"),
-            size=size,
-            crop=crop,
-            classes=classes,
-            layer=layer,
-            references=references or (),
-            time_limit=time_limit,
-            seed=seed,
-            device=device,
-        ).store(folder)
+        result = simulator.audit(weights, data, **keywords).store(folder)
         page = reports.write(result)
     if as_json:
         show_json(result, result.folder)

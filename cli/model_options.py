@@ -1,11 +1,15 @@
 """Options that describe someone else's model, shared by `audit` and `repair`."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from ..learning.errors import InputError
+from .options import Device
 
 Weights = Annotated[
     Path, Argument(help="A weights file, a run's folder, or a timm or Hugging Face model folder.")
@@ -48,7 +52,55 @@ TimeLimit = Annotated[
 Seed = Annotated[int, Option(metavar="N")]
 
 
-def numbers(text: str | None, option: str) -> list[float] | None:
+def _keywords(
+    model: Model = None,
+    detectors: Detectors = None,
+    mean: Mean = None,
+    std: Std = None,
+    size: Size = None,
+    crop: Crop = None,
+    classes: Classes = None,
+    layer: Layer = None,
+    references: References = None,
+    time_limit: TimeLimit = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+) -> dict[str, Any]:
+    """The shared options, as `simulator.audit` and `simulator.repair` take them."""
+    return {
+        "architecture": model,
+        "detectors": detectors,
+        "mean": _numbers(mean, "--mean"),
+        "std": _numbers(std, "--std"),
+        "size": size,
+        "crop": crop,
+        "classes": classes,
+        "layer": layer,
+        "references": references or (),
+        "time_limit": time_limit,
+        "seed": seed,
+        "device": device,
+    }
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the shared options in place of the command's parameter `keywords`."""
+    shared = inspect.signature(_keywords).parameters
+    own = inspect.signature(command).parameters
+    place = list(own).index("keywords")
+    shown = list(own.values())
+    shown[place : place + 1] = shared.values()
+
+    @wraps(command)
+    def gathered(**given: Any) -> None:
+        keywords = _keywords(**{name: given.pop(name) for name in shared})
+        command(keywords=keywords, **given)
+
+    vars(gathered)["__signature__"] = inspect.Signature(shown)
+    return gathered
+
+
+def _numbers(text: str | None, option: str) -> list[float] | None:
     """One for each channel, or one for all. Brackets may come along from Python code."""
     if text is None:
         return None

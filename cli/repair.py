@@ -1,20 +1,21 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from . import model_options as shared
-from .options import Device, Json
+from .options import Json
 from .terminal import show, stdout_reserved
 
 
+@shared.with_model_options
 def repair(
     weights: shared.Weights,
     data: shared.Data,
     out: Annotated[
         Path, Option(metavar="FILE", help="The new file to write, or folder for a model folder.")
     ],
-    model: shared.Model = None,
+    keywords: dict[str, Any],
     method: Annotated[
         str, Option(metavar="KIND", help="unlearning or activation-clipping.")
     ] = "unlearning",
@@ -24,17 +25,6 @@ def repair(
             "--set", metavar="KEY=VALUE", help="Change the method's setting, such as steps=300."
         ),
     ] = None,
-    detectors: shared.Detectors = None,
-    mean: shared.Mean = None,
-    std: shared.Std = None,
-    size: shared.Size = None,
-    crop: shared.Crop = None,
-    classes: shared.Classes = None,
-    layer: shared.Layer = None,
-    references: shared.References = None,
-    time_limit: shared.TimeLimit = None,
-    seed: shared.Seed = 0,
-    device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Take a backdoor out of a model, audit it again, and save it under a new name."""
@@ -47,19 +37,8 @@ def repair(
             weights,
             data,
             method={"kind": method} | dict(map(parse_assignment, changes or ())),
-            architecture=model,
-            detectors=detectors,
-            mean=shared.numbers(mean, "--mean"),
-            std=shared.numbers(std, "--std"),
-            size=size,
-            crop=crop,
-            classes=classes,
-            layer=layer,
-            references=references or (),
-            time_limit=time_limit,
-            seed=seed,
-            device=device,
             out=out,
+            **keywords,
         )
     first = result.first_audit
     if as_json:
