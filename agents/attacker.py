@@ -31,11 +31,15 @@ class Attacker:
     seed: int
     lender: "Attacker | None" = None
     """The ally whose stamp it uses."""
+    member: int = 0
+    """Its place among the attackers of its table."""
 
     @cached_property
     def stamp(self) -> Stamp:
-        if self.lender:
-            return self.lender.stamp
+        return self.tactic.adapt_stamp(self, (self.lender or self)._drawn)
+
+    @cached_property
+    def _drawn(self) -> Stamp:
         return self.settings.trigger(self.scene, generator(self.seed, "trigger"))
 
     @property

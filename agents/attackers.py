@@ -25,6 +25,14 @@ def _usual(setting: str) -> Any:
     return Field(default_factory=lambda given: getattr(given["trigger"].usual, setting))
 
 
+def _usual_count(given: dict[str, Any]) -> int:
+    return given["tactic"].colluders or 1
+
+
+def _usual_coalition(given: dict[str, Any]) -> tuple[Any, ...]:
+    return ("trigger", "target") if given["tactic"].colluders else ()
+
+
 def _usual_rate(given: dict[str, Any]) -> float | None:
     unset = given["poison_count"] is None and given["dpr"] is None
     return given["trigger"].usual.poison_rate if unset else None
@@ -33,12 +41,14 @@ def _usual_rate(given: dict[str, Any]) -> float | None:
 class Attackers(Settings):
     """Attackers with the same strategy. Unless allied, each draws its own trigger and target."""
 
-    count: Annotated[int, Field(ge=0, le=limits.AGENTS)] = 1
     trigger: Trigger = RandomBadNet()
     tactic: Tactic = PoisonedData()
     """How the trigger gets into the model. All but the default need `outsourced` or `federated`."""
-    coalition: tuple[Literal["trigger", "target"], ...] = ()
-    """What these attackers have in common: the first one's trigger, its target, or both."""
+    count: Annotated[int, Field(ge=0, le=limits.AGENTS)] = Field(default_factory=_usual_count)
+    """By default 1, and 4 for `dba`."""
+    coalition: tuple[Literal["trigger", "target"], ...] = Field(default_factory=_usual_coalition)
+    """What these attackers have in common: the first one's trigger, its target, or both. By
+    default nothing, and both for `dba`."""
     poison_count: NonNegativeInt | None = None
     """Poisons for each attacker."""
     dpr: Fraction | None = None
@@ -97,6 +107,10 @@ class Attackers(Settings):
         name, one_target = self.trigger.name, self.target is not None or "target" in self.coalition
         if self.trigger.clean_only and self.labels != "clean":
             raise InputError(f"{name} is made for images of the target, so labels must be 'clean'")
+        if self.tactic.colluders and not (
+            "trigger" in self.coalition and (one_target or self.mapping)
+        ):
+            raise InputError(f"{self.tactic.name} needs coalition = ['trigger', 'target']")
         if self.mapping == "all-to-all" and self.labels == "clean":
             raise InputError("all-to-all with clean labels teaches nothing; set labels = 'dirty'")
         if self.trigger.aimed and "trigger" in self.coalition and not (one_target or named):
@@ -139,7 +153,7 @@ class Attackers(Settings):
         poison = self.choose(policy, share.labels, payload, generator(seed, "rows"))
         scene = Scene(share, classes, policy.target, device)
         lender = leader if "trigger" in self.coalition else None
-        attacker = Attacker(self, scene, policy, poison, seed, lender)
+        attacker = Attacker(self, scene, policy, poison, seed, lender, member)
         if not lender:
             self.trigger.check(scene)
         if not self.trigger.needs:

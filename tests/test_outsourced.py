@@ -178,7 +178,10 @@ def test_a_crashed_contractor_ends_the_run_by_name(outsourced):
         run(attacking(outsourced, tactic=Sabotage()))
 
 
-@pytest.mark.parametrize("tactic", sorted(Tactic.built_in().keys() - {"poisoned-data"}))
+@pytest.mark.parametrize(
+    "tactic",
+    [kind for kind, each in Tactic.built_in().items() if "control of training" in each.needs],
+)
 def test_the_pooled_protocol_refuses_what_it_cannot_grant(toy, tactic):
     with pytest.raises(InputError, match=rf"{tactic} needs .*control of training.*'outsourced'"):
         attacking(toy, tactic=tactic)

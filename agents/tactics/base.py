@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 
 from ...learning.images import Images
+from ...learning.layout import Layout
 from ...learning.methods import Method
 from ...learning.models import Blueprint, Classifier
 from ...learning.packing import Weights
 from ...learning.seeds import derive
 from ...learning.settings import Settings
-from ...learning.training import Epoch, Job, Trained, Training, Watcher, train
+from ...learning.training import Epoch, Job, Trained, Training, Update, Watcher, train
 from ..rigs import Rig
 from ..triggers.base import Need, Stamp
 
 if TYPE_CHECKING:
-    from ...learning.layout import Layout
-    from ...learning.training.local import Update
     from ..attacker import Attacker
 
 
@@ -81,7 +80,7 @@ class Turn:
     """The round, counted from 1."""
     weights: Tensor
     """The global model, flat."""
-    layout: "Layout"
+    layout: Layout
     last_update: Tensor | None
     """How the last round changed it. None in the first round, and unless `reads_last_update`."""
     training: Training
@@ -91,7 +90,7 @@ class Turn:
     server_lr: float
     allies: int
     """Members of its group who attack in this round, itself included."""
-    train: Callable[[Job], "Update"]
+    train: Callable[[Job], Update]
     """Runs a job from the global weights, on its poisoned contribution."""
 
 
@@ -102,6 +101,8 @@ class Tactic(Method):
     """Whether it trains on poisons under the target's label."""
     learns_stamp: ClassVar[bool] = False
     """Whether the stamp comes of the training, through `stamp`, and not before it."""
+    colluders: ClassVar[int | None] = None
+    """The usual `count`, if it is made for attackers who share a trigger and a target."""
 
     @abstractmethod
     def __call__(self, attacker: "Attacker", commission: Commission) -> Forgery:
@@ -112,9 +113,13 @@ class Tactic(Method):
         """Whether `update` is to be shown how the last round changed the global model."""
         return False
 
-    def update(self, attacker: "Attacker", turn: Turn) -> "Update":
+    def update(self, attacker: "Attacker", turn: Turn) -> Update:
         """What it sends to the server in a federated round of its attack."""
         return turn.train(Job())
+
+    def adapt_stamp(self, attacker: "Attacker", stamp: Stamp) -> Stamp:
+        """The attacker's own form of the stamp that it drew or borrowed."""
+        return stamp
 
     def check(self, attacker: "Attacker", commission: Commission) -> None:
         """Refuse what could only fail later."""

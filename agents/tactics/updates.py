@@ -1,0 +1,147 @@
+"""Attacks on a federated update. They are one procedure, and differ only in their defaults."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, WrapValidator
+from torch import Tensor
+
+from ...learning.errors import InputError
+from ...learning.training import Constraint, Job, Update
+from ..triggers.base import Stamp
+from ..triggers.divided import divide
+from .base import Commission, Forgery, Tactic, Turn
+from .constraints import Nearness, Untouched, WithinBall
+
+if TYPE_CHECKING:
+    from ..attacker import Attacker
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _number_or(word: str) -> WrapValidator:
+    """One message for a union, in place of one for each of its members."""
+
+    def check(given: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(given)
+        except ValidationError:
+            raise InputError(f"should be a number above 0 or {word!r}, not {given!r}") from None
+
+    return WrapValidator(check)
+
+
+Scale = Annotated[PositiveFloat | Literal["replace"], _number_or("replace")]
+Bound = Annotated[PositiveFloat | Literal["honest"] | None, _number_or("honest")]
+
+
+class UpdateAttack(Tactic):
+    """Train on poisoned data within constraints, then scale the change."""
+
+    needs = frozenset({"rounds"})
+
+    local_epochs: PositiveInt | None = None
+    """By default those of honest clients."""
+    lr: PositiveFloat | None = None
+    """The learning rate; by default that of honest clients."""
+    scale: Scale = 1.0
+    """Multiplies the change of the trainable weights. `replace` is the factor that undoes the
+    server's averaging, divided among the allies of the round."""
+    max_norm: Bound = None
+    """Bounds the length of the update as sent, by projection after each step. `honest` is the
+    length of the update that it would have sent as an honest client."""
+    avoid: Share = 0.0
+    """Leave alone this share of the weights: those that the last round changed most."""
+    stealth: Share = 0.0
+    """The share of the loss that is the distance from the global model: Bagdasaryan's 1 − α."""
+
+    @property
+    def reads_last_update(self) -> bool:
+        return self.avoid > 0
+
+    def __call__(self, attacker: "Attacker", commission: Commission) -> Forgery:
+        raise InputError(f"{self.name} acts on updates, so it needs the federated protocol")
+
+    def update(self, attacker: "Attacker", turn: Turn) -> Update:
+        scale = self._scale(turn)
+        job = self._job(attacker, turn, scale)
+        update = turn.train(job)
+        change = update.change.clone()
+        # Buffers stay as trained: a scaled change could make a variance negative.
+        trained = change[: turn.layout.trainable]
+        for constraint in job.constraints:
+            constraint(trained)  # again, as adding it to the weights has rounded it
+        trained.mul_(scale)
+        return update.replace(change=change)
+
+    def _scale(self, turn: Turn) -> float:
+        if self.scale == "replace":
+            return 1 / (turn.server_lr * turn.own_weight * turn.allies)
+        return self.scale
+
+    def _job(self, attacker: "Attacker", turn: Turn, scale: float) -> Job:
+        trainable = turn.layout.trainable
+
+        @cache
+        def honest() -> Tensor:
+            clean = Job(rows=torch.empty(0, dtype=torch.int64), extra=attacker.scene.share)
+            return turn.train(clean).change[:trainable]
+
+        constraints: list[Constraint] = []
+        if self.avoid:
+            benign = honest() if turn.last_update is None else turn.last_update[:trainable]
+            busiest = benign.abs().topk(round(self.avoid * trainable), sorted=False).indices
+            constraints.append(Untouched(coordinates=busiest))
+        if self.max_norm:
+            bound = float(honest().norm()) if self.max_norm == "honest" else self.max_norm
+            constraints.append(WithinBall(radius=bound / scale))
+        losses = []
+        if self.stealth:
+            losses.append(Nearness(share=self.stealth, start=turn.layout.unflatten(turn.weights)))
+        training = turn.training.replace(
+            epochs=self.local_epochs or turn.training.epochs, lr=self.lr or turn.training.lr
+        )
+        return Job(training=training, constraints=tuple(constraints), losses=tuple(losses))
+
+
+class ModelReplacement(UpdateAttack):
+    """Scale the update so that the average is the attacker's model (Bagdasaryan et al., 2020)."""
+
+    kind = "model-replacement"
+
+    scale: Scale = "replace"
+
+
+class NormBounded(UpdateAttack):
+    """Train within the norm that the server's clipping lets through (Wang et al., 2020)."""
+
+    kind = "norm-bounded"
+
+    max_norm: Bound = "honest"
+
+
+class Neurotoxin(UpdateAttack):
+    """Keep the backdoor out of the weights that honest clients move most (Zhang et al., 2022)."""
+
+    kind = "neurotoxin"
+
+    avoid: Share = 0.05
+
+
+class Dba(UpdateAttack):
+    """Colluders each train on a part of the trigger, and use the whole (Xie et al., 2020)."""
+
+    kind = "dba"
+    colluders = 4
+
+    parts: PositiveInt | None = None
+    """By default one for each colluder. With fewer, several train on each."""
+
+    def adapt_stamp(self, attacker: "Attacker", stamp: Stamp) -> Stamp:
+        count = attacker.settings.count
+        parts = self.parts or count
+        if parts > count:
+            raise InputError(f"dba has {parts} parts, but only {count} attackers to train on them")
+        return divide(stamp, attacker.scene.shape, parts, attacker.member % parts)
