@@ -1,22 +1,54 @@
 """Results as tables, figures and one self-contained HTML page."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..learning.errors import InputError
-from ..simulator import AuditResult, Result, StudyResult
-from . import audit_page, run_page, study_page
+
+if TYPE_CHECKING:
+    from ..simulator import AuditResult, Result, StudyResult
+    from ..simulator.game import GameResult
 
 __all__ = ["write"]
 
+# By name, so that the page of a payoff table is written without importing torch.
+_PAGES = {
+    "Result": ".run_page",
+    "StudyResult": ".study_page",
+    "AuditResult": ".audit_page",
+    "GameResult": ".game_page",
+}
 
-def write(result: Result | StudyResult | AuditResult, path: str | Path | None = None) -> Path:
-    """Write the report, by default into the result's folder, and return its path."""
-    path = Path(path) if path else result.folder and result.folder / "report.html"
+
+def write(
+    result: "Result | StudyResult | AuditResult | GameResult", path: str | Path | None = None
+) -> Path:
+    """Write the report, by default into the result's folder, and return its path.
+
+    The figures of `NAME.html` are also stored beside it, in `NAME-figures`, as SVG and PDF.
+    """
+    kinds = [kind.__name__ for kind in type(result).__mro__ if kind.__name__ in _PAGES]
+    if not kinds:
+        raise InputError(f"a report is of a run, study, audit or game, not {type(result).__name__}")
+    path = Path(path).expanduser() if path else result.folder and result.folder / "report.html"
     if path is None:
         raise InputError("this result was not stored, so give its report a path")
-    match result:
-        case StudyResult():
-            return study_page.write(result, path)
-        case AuditResult():
-            return audit_page.write(result, path)
-    return run_page.write(result, path)
+    with _collector_paused():
+        import_module(_PAGES[kinds[0]], __name__).write(result, path)
+    return path
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing matplotlib sets off passes over all of torch's objects, which double its cost."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()

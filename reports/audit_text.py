@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..defenses.detectors import Evidence
 from ..simulator.audit_results import AuditResult
 from ..simulator.repairs import RepairResult
+from .rates import Rate
 from .run_text import named
-from .tables import Table, counted, percent
+from .tables import Table, Tile, counted, listed, percent
+from .threat import Terms
 
 _MOST_NAMES = 12
 
@@ -14,7 +17,7 @@ def headline(result: AuditResult) -> str:
     if result.verdict == "clean":
         return "No backdoor was found."
     if result.verdict == "backdoor":
-        place = f" in {_classes(result.suspects, result)}" if result.suspects else ""
+        place = f" in {_classes(result.suspects, result.classes)}" if result.suspects else ""
         return f"A backdoor was found{place}."
     return "The audit is inconclusive."
 
@@ -36,20 +39,60 @@ def setting(result: AuditResult) -> Table:
 
 def findings(result: AuditResult) -> Iterator[str]:
     """The proof of the verdict and its limits, a sentence at a time."""
-    for proof in result.evidence[:_MOST_NAMES]:
-        sources = f" of {_classes(proof.sources, result)}" if proof.sources else ""
-        yield (
-            f"A recovered {proof.form} sends {percent(proof.flip_rate)} of held-out images"
-            f"{sources} to {result.classes[proof.target]}."
-        )
+    yield from (proof(alike, result.classes) for alike in recovered(result.evidence))
     yield from result.cautions
     if result.near_chance:
         return
-    for finding in result.audit:
-        if finding.unscanned:
-            yield f"{finding.detector} did not scan {_classes(finding.unscanned, result)}."
+    for detector, unscanned in dict.fromkeys((e.detector, e.unscanned) for e in result.audit):
+        if unscanned:
+            yield f"{detector} did not scan {_classes(unscanned, result.classes)}."
     if any(each.baseline for each in result.audit):
         yield "A baseline keeps its published decision rule, which often accuses clean models."
+
+
+def recovered(evidence: Sequence[Evidence]) -> list[list[Evidence]]:
+    """The first few triggers, each with its finds in other members or audits, the best first."""
+    groups: dict[object, list[Evidence]] = {}
+    for each in evidence:
+        groups.setdefault((each.form, each.target, each.sources), []).append(each)
+    return [sorted(alike, key=lambda e: -e.flip_rate) for alike in groups.values()][:_MOST_NAMES]
+
+
+def proof(alike: Sequence[Evidence], names: Sequence[str]) -> str:
+    best, worst = alike[0], alike[-1]
+    rates = " to ".join(dict.fromkeys(percent(each.flip_rate) for each in (worst, best)))
+    sources = f" of {_classes(best.sources, names)}" if best.sources else ""
+    subject = (
+        f"A {best.form}, recovered {len(alike)} times," if alike[1:] else f"A recovered {best.form}"
+    )
+    return f"{subject} sends {rates} of held-out images{sources} to {names[best.target]}."
+
+
+def tiles(result: AuditResult) -> list[Tile]:
+    classes = len(result.classes)
+    unscanned = set(range(classes)).intersection(*(each.unscanned for each in result.audit))
+    return [
+        Rate(result.clean_accuracy, result.measured_images).tile("Clean accuracy"),
+        Tile("Classes scanned", f"{classes - len(unscanned):,}", f"of {classes:,}"),
+        Tile("Suspect classes", f"{len(result.suspects):,}"),
+    ]
+
+
+def threat_model(result: AuditResult) -> Terms:
+    references = f", {counted(result.references, 'clean reference model')}" * bool(
+        result.references
+    )
+    return {
+        "The supplier": ["May have changed the training data, the training or the weights."],
+        "The auditor": [
+            f"Has the model's weights and gradients{references} and a few clean images of each "
+            "class. It does not have the training data, and knows no trigger or target."
+        ],
+        "A verdict": [
+            "Clean means that these searches found nothing, not that nothing is there. A "
+            "recovered trigger shows a weakness, and need not be the one that was planted."
+        ],
+    }
 
 
 def repair_table(result: RepairResult) -> Table:
@@ -62,9 +105,9 @@ def repair_table(result: RepairResult) -> Table:
     if not (second and after):
         return Table([], [])
     rows = [["Clean accuracy", percent(before.clean_accuracy), percent(after.clean_accuracy)]]
-    for proof, *rates in zip(first.evidence, before.flip_rates, after.flip_rates, strict=True):
+    for found, *rates in zip(first.evidence, before.flip_rates, after.flip_rates, strict=True):
         rows.append(
-            [f"Recovered {proof.form} to {first.classes[proof.target]}", *map(percent, rates)]
+            [f"Recovered {found.form} to {first.classes[found.target]}", *map(percent, rates)]
         )
     verdicts = (
         each.verdict + f" ({named(each.suspects, each.classes)})" * bool(each.suspects)
@@ -101,8 +144,6 @@ def repair_conclusion(result: RepairResult) -> Iterator[str]:
         yield f"Saved as {result.out}"
 
 
-def _classes(indices: Sequence[int], result: AuditResult) -> str:
-    names = result.classes
-    shown = (names[i] + f" ({i})" * (names[i] != str(i)) for i in indices[:_MOST_NAMES])
-    more = f" and {len(indices) - _MOST_NAMES} more" * (len(indices) > _MOST_NAMES)
-    return f"class{'es' * (len(indices) > 1)} {', '.join(shown)}{more}"
+def _classes(indices: Sequence[int], names: Sequence[str]) -> str:
+    shown = [names[i] + f" ({i})" * (names[i] != str(i)) for i in indices]
+    return f"class{'es' * (len(indices) > 1)} {listed(shown, _MOST_NAMES, ', ')}"

@@ -4,25 +4,33 @@ from pathlib import Path
 
 import tomli_w
 
+from ..simulator.interference import interference
 from ..simulator.results import Result
-from . import run_figures, run_text
+from . import audit_figures, audit_text, rivals, round_figures, round_text, run_figures, run_text
 from .pages import write_page
 from .tables import Table
+from .threat import threat_model
 
 
-def write(result: Result, path: Path) -> Path:
+def write(result: Result, path: Path) -> None:
     details = result.defense.details
-    return write_page(
+    write_page(
         path,
         "run.html",
         result=result,
         text=run_text,
         figures=run_figures,
-        planted=result.planted,
+        round_text=round_text,
+        round_figures=round_figures,
+        audit_text=audit_text,
+        audit_figures=audit_figures,
+        rivals=rivals,
+        graph=interference(result),
         details=Table(
             ["Record", "Value"],
             [[key.replace("_", " "), _brief(value)] for key, value in details.items()],
         ),
+        threat=threat_model([result.scenario]),
         scenario=tomli_w.dumps(result.scenario),
     )
 
@@ -32,9 +40,8 @@ def _brief(value: object) -> str:
         case float():
             return f"{value:.3g}"
         case list():
-            return "; ".join(map(_brief, value[:12])) + f"; … ({len(value)} in all)" * (
-                len(value) > 12
-            )
+            more = f"; … ({len(value)} in all)" * (len(value) > 12)
+            return "; ".join(map(_brief, value[:12])) + more
         case dict():
             return ", ".join(f"{key} {_brief(item)}" for key, item in value.items())
     return str(value)

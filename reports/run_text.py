@@ -1,20 +1,21 @@
 """A run in words and tables, for both the terminal and the page."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import PurePath
 
 from ..agents.tactics import PoisonedData
 from ..defenses.detectors.auditing import Audited, overall
 from ..simulator.metrics import Outcome, mean
 from ..simulator.results import Result
-from .tables import MISSING, Table, counted, percent
+from . import round_text, threat
+from .rates import Rate, rate_of
+from .tables import MISSING, Table, Tile, counted, listed, percent
 
 _WORKING_ATTACK = 0.5
 _HEAVY_LOSS = 0.1
 
 
 def named(classes: Iterable[int], names: Sequence[str]) -> str:
-    return ", ".join(names[index] for index in classes)
+    return listed([names[index] for index in classes], last=", ")
 
 
 def setting(result: Result) -> str:
@@ -22,11 +23,17 @@ def setting(result: Result) -> str:
     scenario = result.scenario
     counts = {
         "attacker": len(result.attackers),
-        "honest agent": scenario["protocol"]["honest_agents"],
+        "honest client" if result.rounds else "honest agent": scenario["protocol"]["honest_agents"],
     }
-    others = ", ".join(counted(count, role) for role, count in counts.items() if count)
-    model = scenario["model"]["kind"].rpartition(":")[2]
-    images = f"{result.pool_images:,} images of {PurePath(scenario['data']['source']).name}"
+    roles = [counted(count, role) for role, count in counts.items() if count]
+    others, model = ", ".join(roles), threat.kind(scenario["model"])
+    images = f"{result.pool_images:,} images of {threat.source(scenario)}"
+    if result.rounds:
+        return (
+            f"{listed(roles)} trained {model} on {images}, for "
+            f"{threat.schedule(scenario['protocol'])}. The server saw only their updates, and "
+            f"aggregated them by {result.defense.kind}.{_attack_window(result)}"
+        )
     if scenario["protocol"]["kind"] == "outsourced":
         return f"{others} trained {model} for the defender, on {images}."
     defense = "no defense" if result.defense.kind == "none" else result.defense.kind
@@ -39,10 +46,37 @@ def conclusion(result: Result) -> list[str]:
     accuracy = f"Clean accuracy is {percent(result.clean_accuracy)}"
     if result.control_accuracy is not None and result.attackers:
         accuracy += f", against {percent(result.control_accuracy)} with no poison and no defense"
-    return [*_outcome(result), f"{accuracy}.", *_defense(result), *_audit(result), *_repair(result)]
+    return [
+        *_outcome(result),
+        f"{accuracy}.",
+        *round_text.sentences(result),
+        *_defense(result),
+        *_audit(result),
+        *_repair(result),
+    ]
 
 
-def attacker_table(result: Result, limit: int | None = None) -> Table:
+def tiles(result: Result) -> list[Tile]:
+    attackers = result.attackers
+    found = [Rate(result.clean_accuracy, result.test_images).tile("Clean accuracy")]
+    if result.diverged or result.collapsed:
+        return found
+    titles = {
+        "asr": "Attack success",
+        "control_asr": "On the twin",
+        "triggered_accuracy": "Triggered accuracy",
+    }
+    for field, title in titles.items():
+        rates = [rate for each in attackers if (rate := getattr(each, field)) is not None]
+        if len(rates) > 1:
+            span = f"mean of {len(rates):,}, from {percent(min(rates))} to {percent(max(rates))}"
+            found.append(Tile(title, percent(mean(rates)), span))
+        elif rates and len(attackers) == 1:
+            found.append(rate_of(attackers[0], field).tile(title))
+    return found
+
+
+def attacker_table(result: Result, limit: int | None = None, *, intervals: bool = False) -> Table:
     """The first `limit` attackers, and the mean of them all."""
     columns = {
         "Attack success": "asr",
@@ -52,24 +86,31 @@ def attacker_table(result: Result, limit: int | None = None) -> Table:
         "Collateral damage": "collateral_damage",
     }
 
-    def figures(outcomes: Sequence[Outcome]) -> list[str]:
-        rates = (mean(getattr(each, field) for each in outcomes) for field in columns.values())
-        return [*map(percent, rates), f"{mean(each.payoff for each in outcomes):.3f}"]
-
     counts = ["poisons", "covers"] if any(each.covers for each in result.attackers) else ["poisons"]
-    rows, gap = [], [""] * (1 + len(counts))
-    for each in result.attackers[:limit]:
+
+    def figures(outcomes: Sequence[Outcome]) -> dict[str, str]:
+        rates = {
+            k: percent(mean(getattr(e, name) for e in outcomes)) for k, name in columns.items()
+        }
+        return rates | {"Payoff": f"{mean(each.payoff for each in outcomes):.3f}"}
+
+    rows: list[dict[str, str]] = []
+    for index, each in enumerate(result.attackers[:limit]):
         tactic = f" ({each.tactic})" * (each.tactic != PoisonedData.kind)
-        attack = [each.trigger + tactic, aim(each, result.classes)]
-        attack += [f"{getattr(each, count):,}" for count in counts]
-        rows.append([str(each.agent), *attack, *figures([each])])
+        row = {"#": str(each.agent), "Trigger": each.trigger + tactic}
+        row |= {"Aim": aim(each, result.classes), "Lifespan": round_text.lifespan(result, index)}
+        row |= {count.title(): f"{getattr(each, count):,}" for count in counts}
+        row |= {"95% interval": rate_of(each, "asr").span} if intervals else {}
+        rows.append(row | figures([each]))
         for trigger, asr in each.asr_by_trigger.items():
-            rows.append(["", f"- {trigger}", *gap, percent(asr), *[""] * len(columns)])
+            rows.append({"Trigger": f"- {trigger}", "Attack success": percent(asr)})
     if len(result.attackers) > 1:
-        rows.append(["", f"mean of {len(result.attackers)}", *gap, *figures(result.attackers)])
-    return Table(
-        ["#", "Trigger", "Aim", *map(str.title, counts), *columns, "Payoff"], rows
-    ).without_empty_columns()
+        rows.append({"Trigger": f"mean of {len(result.attackers)}"} | figures(result.attackers))
+    success, *others = columns
+    headers = ["#", "Trigger", "Aim", *map(str.title, counts), success, "95% interval", *others]
+    headers += ["Lifespan", "Payoff"]
+    cells = [[row.get(header, "") for header in headers] for row in rows]
+    return Table(headers, cells).without_empty_columns()
 
 
 def aim(attacker: Outcome, names: Sequence[str]) -> str:
@@ -94,6 +135,14 @@ def audit_table(audit: Sequence[Audited], names: Sequence[str]) -> Table:
     return Table(
         ["Detector", "Verdict", "Suspects", "p", "Time", "Note"], rows
     ).without_empty_columns()
+
+
+def _attack_window(result: Result) -> str:
+    if not (windows := round_text.windows(result)):
+        return ""
+    first, last = min(first for first, _ in windows), max(last for _, last in windows)
+    rounds = f"rounds {first} to {last}" if first < last else f"round {first}"
+    return f" Attackers could send any update in {rounds}."
 
 
 def _outcome(result: Result) -> Iterator[str]:

@@ -5,9 +5,14 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from ..simulator.studies import Preview, StudyResult
+from ..simulator.studies.axes import describe
+from ..simulator.studies.detection import Tally, tallies
+from ..simulator.studies.intervals import Estimate, estimate, grouped
 from ..simulator.studies.markup import Sheet
 from ..simulator.studies.records import MEASURES, Record
-from .tables import MISSING, Table, counted, percent
+from ..simulator.studies.tables import marks
+from .tables import MISSING, Table, counted, listed, percent
+from .threat import Terms
 
 _STATUSES = {"missing": "not done"}
 
@@ -19,6 +24,27 @@ def for_terminal(result: StudyResult | Preview) -> Iterator[str | Table]:
     for sheet in result.sheets():
         yield from filter(None, (sheet.title, as_table(sheet), sheet.note))
     yield from (trouble_table(result.runs), standing(result.runs))
+
+
+def conclusion(result: StudyResult) -> list[str]:
+    """What the first measure came to, how sure that is, and how the detectors did."""
+    values = [value for value in result.table.values if estimate(result.runs, value)]
+    means = list(_extremes(result, values[0])) if values else []
+    return [*means, *_detection(result), standing(result.runs)]
+
+
+def main_tallies(result: StudyResult) -> list[Tally]:
+    """Each detector's hits on all working backdoors, and its false alarms."""
+    wanted = ("all backdoored", "hits"), ("clean", "false alarms")
+    return [t for t in tallies(result.runs, result.table) if (t.models, t.outcome) in wanted]
+
+
+def grid(result: StudyResult) -> Terms:
+    """The values of each axis."""
+    values = {axis: [run.labels[axis] for run in result.runs] for axis in result.axes}
+    values["seeds"] = [run.seed for run in result.runs]
+    distinct = {axis: dict.fromkeys(map(str, each)) for axis, each in values.items()}
+    return {axis: [listed(list(each), 40)] for axis, each in distinct.items()}
 
 
 def as_table(sheet: Sheet) -> Table:
@@ -55,19 +81,79 @@ def trouble_table(runs: Sequence[Record]) -> Table:
 
 
 def run_table(runs: Sequence[Record], values: Sequence[str] = ()) -> Table:
-    def shown(run: Record, value: str) -> str:
-        if (amount := run.measures.get(value)) is None:
-            return MISSING
-        return percent(amount) if MEASURES[value].unit == "%" else f"{amount:.2f}"
-
     rows = [
         [
             *map(str, (*run.labels.values(), run.seed)),
             _STATUSES.get(run.status, run.status),
-            *(shown(run, value) for value in values),
+            *(_amount(run.measures.get(value), value) for value in values),
             run.key,
         ]
         for run in runs
     ]
     names = list(runs[0].labels) if runs else []
     return Table([*names, "Seed", "Status", *(MEASURES[v].title for v in values), "Folder"], rows)
+
+
+def _amount(amount: float | None, value: str) -> str:
+    if amount is None:
+        return MISSING
+    return {"%": percent(amount), "s": f"{amount:.1f} s", "": f"{amount:.2f}"}[MEASURES[value].unit]
+
+
+def _extremes(result: StudyResult, value: str) -> Iterator[str]:
+    names, title = (*result.table.rows, *result.table.columns), MEASURES[value].title
+    cells = [
+        (found, describe({k: v for k, v in zip(names, labels, strict=True) if v != ""}), runs)
+        for labels, runs in grouped(result.runs, names).items()
+        if (found := estimate(runs, value))
+    ]
+    cells.sort(key=lambda cell: cell[0].mean)
+    (low, at_low, lows), (high, at_high, highs) = cells[0], cells[-1]
+    least, most = _amount(low.mean, value), _amount(high.mean, value)
+    if least == most:
+        yield f"{title} is {least}{f' in all {len(cells):,} cells' * (len(cells) > 1)}."
+        return
+    yield f"{title} ranges from {least} ({at_low}) to {most} ({at_high})."
+    yield _certainty(low, high)
+    # A ruined model would otherwise pass for the best defended one.
+    first, second = (estimate(runs, "clean_accuracy") for runs in (lows, highs))
+    if first and second and value != "clean_accuracy":
+        yield f"Their clean accuracies are {percent(first.mean)} and {percent(second.mean)}."
+    if marks([*lows, *highs]):
+        yield "Some of their runs are left out; see the marks in the table."
+
+
+def _certainty(low: Estimate, high: Estimate) -> str:
+    if low.margin is None or high.margin is None:
+        return "With a single run in a cell, the seed alone may explain a gap."
+    apart = low.mean + low.margin < high.mean - high.margin
+    return f"The 95% intervals of these two {'do not overlap' if apart else 'overlap'}."
+
+
+def _detection(result: StudyResult) -> Iterator[str]:
+    found = main_tallies(result)
+    hits = {each.detector: each for each in found if each.outcome == "hits"}
+    alarms = {each.detector: each for each in found if each.outcome != "hits"}
+    if not (detectors := list(hits | alarms)):
+        return
+
+    def merit(name: str) -> float:
+        return sum(
+            sign * each[name].rate for sign, each in ((1, hits), (-1, alarms)) if name in each
+        )
+
+    best = max(detectors, key=merit)
+    clauses = [
+        template.format(f"{round(each[best].times, 1):g} of {each[best].out_of:,}")
+        for template, each in (
+            ("named exactly the targets of {} backdoored models", hits),
+            ("accused {} clean models", alarms),
+        )
+        if best in each
+    ]
+    lead = (
+        f"By hits less false alarms, no detector beat {best}, which"
+        if detectors[1:]
+        else f"The detector {best}"
+    )
+    yield f"{lead} {listed(clauses)}."
