@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from .options import Changes, Device, Json, Open, Out, Workers
+from .options import Address, Changes, Device, EngineName, GpuShare, Json, Open, Out, Workers
 from .terminal import announce, show, show_json, stdout_reserved
 
 _MOST_ROWS = 20
@@ -14,6 +14,9 @@ def run(
     out: Out = None,
     device: Device = "auto",
     workers: Workers = None,
+    engine: EngineName = "local",
+    address: Address = None,
+    gpu_share: GpuShare = None,
     as_json: Json = False,
     open_page: Open = False,
 ) -> None:
@@ -21,10 +24,12 @@ def run(
     from .. import reports, simulator
     from ..reports import run_text
     from ..simulator.documents import parse_assignment
+    from ..simulator.engines import choose_engine
 
+    chosen = choose_engine(engine, address, gpu_share)
     with stdout_reserved():
         settings = simulator.Scenario.load(scenario, dict(map(parse_assignment, changes or ())))
-        result = simulator.run(settings, out=out, device=device, workers=workers)
+        result = simulator.run(settings, out=out, device=device, workers=workers, engine=chosen)
         page = reports.write(result)
     if as_json:
         show_json(result, result.folder)

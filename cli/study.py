@@ -31,15 +31,13 @@ def study(
     open_page: Open = False,
 ) -> None:
     """Run a grid of scenarios. The same command again resumes it."""
-    from ..simulator.engines import choose_engine
-
-    chosen = choose_engine(engine, address, gpu_share)  # before the slow imports
-
     from .. import reports
     from ..reports import study_text
     from ..simulator import studies
     from ..simulator.documents import parse_assignment
+    from ..simulator.engines import choose_engine
 
+    chosen = choose_engine(engine, address, gpu_share)
     with stdout_reserved():
         settings = studies.Study.load(source, dict(map(parse_assignment, changes or ())))
         options = {

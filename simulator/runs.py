@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,18 +11,25 @@ from ..defenses.detectors import Detector
 from ..defenses.detectors.auditing import check_clean_images, frozen_copy
 from ..defenses.detectors.cso import WithCso
 from ..defenses.detectors.probe import Probe
-from ..defenses.training import Defense
+from ..defenses.training import Defended, Defense
 from ..learning.devices import choose_device, describe_device, torch_threads
 from ..learning.errors import InputError
 from ..learning.files import new_folder
 from ..learning.training import Epoch
 from .aftercare import audit_step, repair_step, served_digest
 from .cast import Cast
+from .engines import Engine, Ray, choose_engine
+from .engines.choice import check_workers
 from .metrics import defender_payoff
 from .results import RepairRecord, Result
 from .rounds import RoundRecord
 from .scenario import Scenario
 from .scoring import Scorer
+
+if TYPE_CHECKING:
+    from flwr.serverapp import Grid
+
+    from .flower.fitted import Fitted
 
 
 def run(
@@ -30,42 +38,51 @@ def run(
     out: str | Path | None = None,
     device: str = "auto",
     workers: int | None = None,
+    engine: "Engine | Grid" = "local",
     on_metrics: Callable[[dict[str, float]], None] | None = None,
 ) -> Result:
     """Play a scenario, or the one that a file or built-in name holds, and store the result.
 
     `out` is the new folder to write, by default one under `runs/`. `on_metrics` gets flat numbers
     after each epoch or round, such as `{"epoch": 1, "model/loss": 1.9, "model/accuracy": 0.3}`.
+    `engine` is "local", "ray", a `Ray`, or a Flower `Grid` whose nodes run Backfire's ClientApp.
     """
     started = time.perf_counter()
     if not isinstance(scenario, Scenario):
         scenario = Scenario.load(scenario)
-    if workers is not None and workers < 1:
-        raise InputError(f"workers should be at least 1, not {workers}")
+    check_workers(workers)
+    stage = choose_engine(engine) if isinstance(engine, str | Ray) else engine
     folder = new_folder(out)
-    chosen = choose_device(device)
-    cast = prepare(scenario, chosen)
+    cast = prepare(scenario, choose_device(device))
 
     # Imported late so that bad input is refused without waiting for Flower.
-    from .flower.apps import play, worker_devices
+    from .engines.playing import play_on
 
-    def on_epoch(record: Epoch | RoundRecord) -> None:
+    def on_record(record: Epoch | RoundRecord) -> None:
         if on_metrics:
             on_metrics(record.numbers())
 
     with torch_threads(cast.scenario.training.threads or 1):
-        devices = worker_devices(chosen, workers, spread=":" not in str(device))
-        fitted, twin = play(cast, devices, on_epoch)
+        fitted, twin = play_on(stage, cast, workers, on_record, spread=":" not in str(device))
+    result, defended = judge(cast, fitted, twin)
+    seconds = time.perf_counter() - started
+    return result.model_copy(update={"seconds": seconds}).store(folder, defended)
+
+
+def judge(cast: Cast, fitted: "Fitted", twin: Defended | None) -> tuple[Result, Defended]:
+    """Score, audit and repair what was trained. The result is not stored, and times only this."""
+    started, scenario, device = time.perf_counter(), cast.scenario, cast.device
+    with torch_threads(scenario.training.threads or 1):
         defended = fitted.defended
-        scores = Scorer(cast, defended, twin, chosen, fitted.rounds).scores()
-        audit, record = tuple(audit_step(cast, defended, chosen)), None
+        scores = Scorer(cast, defended, twin, device, fitted.rounds).scores()
+        audit, record = tuple(audit_step(cast, defended, device)), None
         if scenario.repair:
-            before, repaired = scores, repair_step(cast, defended, audit, chosen)
+            before, repaired = scores, repair_step(cast, defended, audit, device)
             if repaired:
                 defended = repaired
-                scores = Scorer(cast, repaired, twin, chosen, fitted.rounds).scores()
+                scores = Scorer(cast, repaired, twin, device, fitted.rounds).scores()
                 scores = scores.replace(defense=before.defense)
-            again = audit_step(cast, repaired, chosen, "second audit") if repaired else ()
+            again = audit_step(cast, repaired, device, "second audit") if repaired else ()
             record = RepairRecord.of(scenario.repair.name, bool(repaired), before, tuple(again))
     result = Result(
         **dict(scores),
@@ -75,19 +92,23 @@ def run(
         classes=cast.dataset.classes,
         pool_images=cast.pool_size,
         model_sha256=served_digest(defended),
-        device=describe_device(chosen),
+        device=describe_device(device),
         training_seconds=fitted.seconds,
         seconds=time.perf_counter() - started,
-        scenario=cast.scenario.model_dump(mode="json", exclude_none=True),
+        scenario=scenario.model_dump(mode="json", exclude_none=True),
         history=fitted.history,
         rounds=fitted.rounds,
     )
-    return result.store(folder, defended)
+    return result, defended
 
 
 def prepare(scenario: Scenario, device: torch.device) -> Cast:
     """Load the data and deal it out, refusing what could only fail after training."""
-    cast = Cast(scenario.settle(device), device)
+    scenario = scenario.settle(device)
+    scenario.data.load()  # with every thread, which changes no pixel
+    # Styles and stamps depend on the threads, and a remote worker has to get the same ones.
+    with torch_threads(scenario.training.threads or 1):
+        cast = Cast(scenario, device)
     _check_needs(cast)
     for detector in scenario.audit.detectors:
         try:
@@ -105,6 +126,11 @@ def _check_needs(cast: Cast) -> None:
         raise InputError(f"defense: {defense.name} needs an agent beside the defender; add one")
     if "trusted rows" in needs and not len(defender.rows):
         raise InputError(f"defense: {defense.name} needs a protocol.defender_share above 0")
+    if isinstance(defense, Defense):
+        try:
+            defense.check(len(defender.rows), cast.blueprint.classes)
+        except InputError as error:
+            raise InputError(f"defense: {error}") from None
     if repair and not len(defender.rows):
         raise InputError(f"repair: {repair.name} needs a protocol.defender_share above 0")
 

@@ -25,6 +25,8 @@ NO_SHARE = {"protocol.defender_share": 0}
             (ALONE | {"defense": kind}, f"{kind} needs an agent")
             for kind in ("agent-indexing", "agent-subspace", "deep-ensemble", "fge")
         ),
+        ({"protocol.defender_share": 0.01, "defense": "cross-vetting"}, "needs 20 images"),
+        ({"protocol.defender_share": 0.002, "defense": "agent-augmentation"}, "would stamp none"),
         (NO_SHARE | {"audit.detectors": ["nc"]}, "raise protocol.defender_share"),
         ({"audit.detectors": [{"kind": "mmbd-cso", "layer": "nope"}]}, "unknown layer 'nope'"),
         ({"audit.detectors": [{"kind": "nc", "images_per_class": 0}]}, "images_per_class"),

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
+from ...learning import limits
 from ...learning.errors import InputError, unknown
 from ...learning.settings import Settings
 
@@ -44,3 +45,9 @@ def choose_engine(
     if find_spec("ray") is None:
         raise InputError('the Ray engine is an extra: pip install ".[ray]" in Backfire\'s folder')
     return engine if isinstance(engine, Ray) else Ray.parse(options)
+
+
+def check_workers(workers: int | None) -> None:
+    if workers is not None and workers < 1:
+        raise InputError(f"workers should be at least 1, not {workers}")
+    limits.check_limit(workers or 1, limits.WORKERS, "workers")

@@ -4,6 +4,7 @@ It imports neither torch nor Backfire, so it starts quickly, and what it sends t
 that Backfire is missing there.
 """
 
+import gc
 import os
 import pickle
 import shutil
@@ -88,10 +89,16 @@ class Cluster:
 
 def call(work: bytes, *arguments: Any) -> Any:
     """Runs on a node. `work` is a pickled function of Backfire's."""
+    if "torch" not in sys.modules:
+        gc.disable()  # imports make no garbage, and looking for it takes a second
     try:
         function = pickle.loads(work)
     except (ImportError, AttributeError) as error:
         raise Refusal(f"node {socket.gethostname()} cannot import Backfire: {error}") from None
+    finally:
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
     return function(*arguments)
 
 

@@ -32,7 +32,7 @@ class Envelope(NamedTuple):
     session: str
     parcel: Parcel
     for_agent: bool
-    """False for a job that any node could do."""
+    """Whether it calls on the node's agent, unlike a job that any node could do."""
 
 
 class News(NamedTuple):
@@ -70,14 +70,14 @@ def _answer(
     keep_to_one_thread()
     scenario, session = _receive(surroundings, envelope.parcel), join(envelope.session)
     if envelope.for_agent:
+        number = int(context.node_config["partition-id"])
+        to.introduce(session.cast.agents[number].name if session.cast else f"agent {number}")
         # The server did both with the run's threads, and their number changes the rounding.
         with torch_threads(scenario.training.threads or 1):
             cast = session.cast = session.cast or Cast(scenario, choose_device(device))
-            agent = cast.agents[int(context.node_config["partition-id"])]
-            to.agent = agent.name
-            to.report()
-            if agent.attacker and not agent.attacker.tactic.learns_stamp:
-                _ = agent.attacker.stamp
+            attacker = cast.agents[number].attacker
+            if attacker and not attacker.tactic.learns_stamp:
+                _ = attacker.stamp
     session.watcher = to
     context.node_config["device"] = device
     return client_app(message, context)
@@ -86,9 +86,14 @@ def _answer(
 class _Reporter(Watcher):
     def __init__(self, post: Callable[[bytes], Any]) -> None:
         self._post = post
-        self.agent, self.printed = "", io.StringIO()
+        self._agent, self.printed = "", io.StringIO()
         self._done, self._reported_at = 0.0, time.monotonic()
         self._sent, self._unsent = 0, list[Epoch]()
+
+    def introduce(self, agent: str) -> None:
+        """Say whose turn it is, in case this process dies."""
+        self._agent = agent
+        self.report()
 
     def step(self, epochs: float) -> None:
         self._done += epochs
@@ -101,7 +106,7 @@ class _Reporter(Watcher):
 
     def report(self) -> None:
         news = News(
-            self.agent, self._done, self._sent, tuple(self._unsent), self.printed.getvalue()
+            self._agent, self._done, self._sent, tuple(self._unsent), self.printed.getvalue()
         )
         self._post(pickle.dumps(news))  # as bytes, or the driver would import torch to read it
         self._sent, self._unsent = self._sent + len(self._unsent), []

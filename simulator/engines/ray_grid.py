@@ -51,10 +51,11 @@ class _Awaited:
         name, _, message = words.partition(": ")
         if name == "InputError":
             return InputError(message)
+        who = self.agent or "a client"
         if not trace:
-            who = self.agent or "a job"
             return RuntimeError(f"{who} was lost in round {self.round}: {death_of_worker(reason)}")
-        error = RuntimeError(message if name == "RuntimeError" else words)
+        blamed = name == "RuntimeError" and " failed " in message  # as the ClientApp words it
+        error = RuntimeError(message if blamed else f"{who} failed in round {self.round}: {words}")
         error.add_note(trace)
         return error
 
@@ -111,7 +112,7 @@ class RayGrid(LocalGrid):
         session, kinds, for_agent = (
             join(request["session"]),
             users_kinds(text),
-            "job" not in request,
+            "scenario" in request,
         )
         if (key := (session.key, kinds, for_agent)) not in self._envelopes:
             assert session.cast is not None

@@ -15,6 +15,7 @@ from ...learning.packing import pack
 from ...learning.progress import progress
 from ..cast import Cast
 from ..engines import Engine, choose_engine
+from ..engines.choice import check_workers
 from ..engines.demands import Demand
 from ..runs import prepare
 from ..scenario import Scenario
@@ -49,8 +50,7 @@ class Plan:
         engine: Engine = "local",
     ) -> Self:
         engine = choose_engine(engine)
-        if workers is not None and workers < 1:
-            raise InputError(f"workers should be at least 1, not {workers}")
+        check_workers(workers)
         study = study if isinstance(study, Study) else Study.load(study)
         index, shards = _parse_shard(shard or "1/1")
         folder = Path(out or Path("runs", study.name)).expanduser().resolve()
