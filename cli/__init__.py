@@ -9,6 +9,7 @@ import typer
 from ..learning.errors import InputError
 from .audit import audit
 from .cache import cache
+from .game import game
 from .least_poison import least_poison
 from .listing import list_methods
 from .repair import repair
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 app.command(cls=Heavy)(run)
 app.command(cls=Heavy)(study)
+app.command()(game)
 app.command("least-poison", cls=Heavy)(least_poison)
 app.command(cls=Heavy)(audit)
 app.command(cls=Heavy)(repair)

@@ -1,5 +1,6 @@
 """Replaying a step in one go: small models wait mostly for Python and for kernel launches."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from .tapes import Tape
 
 _WARM_UP_CALLS = 2
+_CAPTURING = threading.Lock()  # a capture begins by waiting for the GPU, which would end another
 
 
 class Replayed:
@@ -26,8 +28,8 @@ class Replayed:
 
     def __call__(self, *inputs: Tensor) -> Any:
         if self._replay:
-            for slot, tensor in zip(self._inputs, inputs, strict=True):
-                slot.copy_(tensor)
+            if inputs:
+                torch._foreach_copy_(self._inputs, inputs)
             return self._replay()
         self._calls += 1
         self._inputs = [tensor.clone() for tensor in inputs]
@@ -51,7 +53,7 @@ class Replayed:
             main.wait_stream(stream)
             return results
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with _CAPTURING, torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             results = self._step(*self._inputs)
         main.wait_stream(stream)
 

@@ -64,3 +64,14 @@ def lifespan(records: Sequence[RoundRecord], agent: int, index: int) -> Lifespan
         if record.round >= last and record.asr and (record.asr[index] or 0) < FADED:
             return Lifespan(last_attack=last, rounds=record.round - last, faded=True)
     return Lifespan(last_attack=last, rounds=records[-1].round - last, faded=False)
+
+
+def diverged(records: Sequence[RoundRecord]) -> bool:
+    """Whether training broke down: in the end, the honest clients' updates were all rejected.
+
+    The global model then stays finite, but only because it no longer moves.
+    """
+    for record in reversed(records):
+        if honest := set(record.clients) - set(record.attackers):
+            return honest <= record.rejected.keys()
+    return False

@@ -12,7 +12,7 @@ from ..learning.progress import progress
 from ..learning.settings import Settings
 from .cast import Agent, Cast
 from .metrics import Outcome, attacker_payoff, is_collapsed, landings, mean, rates, share
-from .rounds import RoundRecord, lifespan
+from .rounds import RoundRecord, diverged, lifespan
 
 _SURVEY_IMAGES = 500
 _SURVEY_ATTACKERS = 3
@@ -53,7 +53,7 @@ class Scores(Settings):
     collapsed: bool
     """The model gives almost every image one class, so its attack rates mean nothing."""
     diverged: bool
-    """Training ended in weights that are not finite."""
+    """Training ended in weights that are not finite, or in clients' updates that are not."""
     attackers: tuple[Outcome, ...]
     defense: DefenseRecord
     test_images: int | None = None
@@ -81,7 +81,8 @@ class Scorer:
             clean_accuracy=share(self._clean_answers == test.labels) or 0.0,
             control_accuracy=twin and share(self._answers(twin, test.pixels) == test.labels),
             collapsed=is_collapsed(self._clean_answers, test.labels),
-            diverged=not all(tensor.isfinite().all() for tensor in weights),
+            diverged=not all(tensor.isfinite().all() for tensor in weights)
+            or diverged(self._rounds),
             attackers=tuple(map(self._outcome, progress("Scoring", self._cast.attackers))),
             test_images=len(test),
             defense=DefenseRecord(

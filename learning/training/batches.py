@@ -12,6 +12,8 @@ from ..seeds import generator
 from .jobs import Batch, Job
 from .recipes import Training
 
+_VALUES_AT_ONCE = {"cpu": 400_000, "cuda": 25_000_000}
+
 
 class Batches:
     def __init__(self, job: Job, pool: Images, classes: int, training: Training, seed: int) -> None:
@@ -37,11 +39,14 @@ class Batches:
         """Every image once. The last batch is filled from the first, so all have one shape."""
         order = self._rows[torch.randperm(len(self._rows), generator=rng, device=rng.device)]
         order = torch.cat([order, order[: -len(order) % self.size]])
-        for rows in order.split(self.size):
-            batch = Batch(to_float(take(self._pixels, rows)), self._targets(rows), rows)
-            for transform in self._job.transforms:
-                batch = transform(batch, rng)
-            yield batch._replace(images=self._augment(batch.images, rng))
+        # Several batches are fetched at once, in as few operations as one.
+        budget = _VALUES_AT_ONCE[order.device.type] // (self.size * self._pixels[0].numel())
+        for rows in order.split(self.size * max(1, budget)):
+            fetched = to_float(take(self._pixels, rows)), self._targets(rows), rows
+            for batch in map(Batch, *(tensor.split(self.size) for tensor in fetched)):
+                for transform in self._job.transforms:
+                    batch = transform(batch, rng)
+                yield batch._replace(images=self._augment(batch.images, rng))
 
     def validation_loss(self, model: nn.Module) -> float | None:
         if not len(self._validation_rows):

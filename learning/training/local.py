@@ -1,7 +1,7 @@
 """A client's training in a federated round. It is too short to build a model and a graph for."""
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -11,9 +11,10 @@ from ..images import Images
 from ..layout import Layout
 from ..models import Blueprint, Classifier
 from ..packing import Array, to_device
+from ..seeds import global_generator
 from ..settings import Settings
 from .batches import Batches
-from .jobs import Constraint, Job
+from .jobs import Constraint, Job, LossTerm
 from .loop import Watcher, run_epochs
 from .optimizer import Optimizer
 from .recipes import Training
@@ -42,10 +43,17 @@ class LocalTrainer:
 
     def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
         self._blueprint, self._device = blueprint, device
-        self._model = model = blueprint.build(device=device).train()
+        model = blueprint.build(device=device).train()
         self.layout = Layout.of(model.network)
         self._state = model.network.state_dict()
-        self._step = lru_cache(_STEPS_KEPT)(partial(_new_step, model, blueprint.model.static))
+        static = blueprint.model.static
+        seedless = static or not _draws(model, torch.zeros(2, *blueprint.shape, device=device))
+
+        def new_step(training: Training, batch_size: int, losses: Sequence[LossTerm] = ()) -> Step:
+            optimizer = Optimizer(model.parameters(), training)
+            return Step(model, optimizer, losses, batch_size, static=static, seedless=seedless)
+
+        self._new_step, self._kept_step = new_step, lru_cache(_STEPS_KEPT)(new_step)
 
     def __call__(
         self,
@@ -61,12 +69,13 @@ class LocalTrainer:
         """Run a job from the global `weights`. Earlier jobs leave no trace in the result."""
         training = (job.training or training).settle(self._device)
         training = training.replace(threads=1, validation_share=0.0)
-        job, weights = to_device(job, self._device), weights.to(self._device)
+        job, images = to_device(job, self._device), to_device(images, self._device)
+        weights = weights.to(self._device)
         batches = Batches(job, images, self._blueprint.classes, training, seed)
         if job.losses:  # they may hold this round's tensors
-            step = _new_step(self._model, self._blueprint.model.static, training, batches.size, job)
+            step = self._new_step(training, batches.size, job.losses)
         else:
-            step = self._step(training, batches.size)
+            step = self._kept_step(training, batches.size)
         step.optimizer.reset()
         step.take_totals()
         self._load(weights)
@@ -98,8 +107,14 @@ class LocalTrainer:
         return constrain
 
 
-def _new_step(
-    model: Classifier, static: bool, training: Training, batch_size: int, job: Job | None = None
-) -> Step:
-    optimizer = Optimizer(model.parameters(), training)
-    return Step(model, optimizer, job.losses if job else (), batch_size, static=static)
+@torch.no_grad()
+def _draws(model: Classifier, images: Tensor) -> bool:
+    """Whether a training step draws from torch's global generator, as dropout does."""
+    device = images.device
+    source = (
+        torch.cuda.default_generators[device.index] if images.is_cuda else torch.default_generator
+    )
+    with global_generator(0, device=device):
+        before = source.get_state()
+        model(images)
+        return not source.get_state().equal(before)

@@ -96,10 +96,12 @@ def run_epochs(
         stream = (seed, "batches", job.batches_seed, epoch)
         with torch_threads((training.threads or 1) if step.lanes == 1 else 1), torch.enable_grad():
             with (
-                nullcontext() if step.static else global_generator(*stream, "layers", device=device)
+                nullcontext()
+                if step.seedless
+                else global_generator(*stream, "layers", device=device)
             ):
                 for index, batch in enumerate(batches.epoch(generator(*stream, device=device))):
-                    step.optimizer.lr.fill_(rate(epoch + (index + 0.5) / len(batches)))
+                    step.optimizer.set_rate(rate(epoch + (index + 0.5) / len(batches)))
                     step(batch)
                     if after_step:
                         after_step()

@@ -21,6 +21,7 @@ class Optimizer:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.training = training
         self.lr = torch.zeros((), device=self.parameters[0].device)
+        self._rate = 0.0
         adaptive = [] if training.recipe == "sgd" else self.parameters
         self._momenta = [torch.zeros_like(parameter) for parameter in self.parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in adaptive]
@@ -30,6 +31,11 @@ class Optimizer:
 
     def state(self) -> list[Tensor]:
         return [*self._momenta, *self._squares, *self._steps]
+
+    def set_rate(self, rate: float) -> None:
+        if rate != self._rate:
+            self._rate = rate
+            self.lr.fill_(rate)
 
     def reset(self) -> None:
         torch._foreach_zero_(self.state())

@@ -44,9 +44,12 @@ class Step:
         batch_size: int,
         *,
         static: bool,
+        seedless: bool = False,
     ) -> None:
         self.model, self.optimizer, self._totals = model, optimizer, optimizer.lr.new_zeros(2)
-        self.static = static = static and all(term.static for term in losses)
+        plain_losses = all(term.static for term in losses)
+        self.seedless, static = (static or seedless) and plain_losses, static and plain_losses
+        """Whether it leaves torch's global generator alone, and so may run beside other steps."""
         threads = optimizer.training.threads or 1
         self.lanes = lanes = count_lanes(model, threads, batch_size) if static else 1
         device, bf16 = device_of(model), optimizer.training.precision == "bf16"

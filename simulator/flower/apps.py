@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ def worker_devices(
         return [device] * (workers or cores())
     gpus = range(torch.cuda.device_count() if spread else 0)
     others = [torch.device("cuda", index) for index in gpus if index != device.index]
-    return [device, *others][:workers]
+    return list(islice(cycle([device, *others]), workers or 1 + len(others)))
 
 
 def make_server_app(

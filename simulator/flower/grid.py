@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from queue import SimpleQueue
 
 import torch
@@ -32,9 +32,10 @@ class LocalGrid(Grid):
         self._client_app = client_app
         self._run = Run.create_empty(_RUN_ID)
         self._states = {_FIRST_NODE_ID + index: RecordDict() for index in range(nodes)}
-        self._idle: SimpleQueue[torch.device] = SimpleQueue()
+        self._idle: SimpleQueue[tuple[torch.device, torch.cuda.Stream | None]] = SimpleQueue()
         for device in devices:
-            self._idle.put(device)
+            shared_gpu = device.type == "cuda" and devices.count(device) > 1
+            self._idle.put((device, torch.cuda.Stream(device) if shared_gpu else None))
         self._threads = ThreadPoolExecutor(len(devices), "client", keep_to_one_thread)
         self._replies: dict[str, Future[Message]] = {}
 
@@ -103,11 +104,13 @@ class LocalGrid(Grid):
 
     @contextmanager
     def _device(self) -> Iterator[torch.device]:
-        device = self._idle.get()
+        """An idle worker's device. Workers that share a GPU each have a stream, to overlap."""
+        device, stream = worker = self._idle.get()
         try:
-            yield device
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                yield device
         finally:
-            self._idle.put(device)
+            self._idle.put(worker)
 
 
 def _numbered(message: Message) -> Message:

@@ -39,7 +39,7 @@ class Workshop:
                 return trainer(job, images, weights, scenario.training, **where)
 
             if not attacker:
-                return train(Job())
+                return _on_cpu(train(Job()))
             others = (self._cast.agents[number].attacker for number in briefing.attackers)
             turn = Turn(
                 number=briefing.round,
@@ -56,7 +56,7 @@ class Workshop:
                 ),
                 train=train,
             )
-            return attacker.tactic.update(attacker, turn)
+            return _on_cpu(attacker.tactic.update(attacker, turn))
 
     def root_update(self, briefing: Briefing, size: int, device: torch.device) -> Update:
         """The server's own, on a few trusted images, in as many steps as the average client's."""
@@ -84,3 +84,8 @@ class Workshop:
             trainer = LocalTrainer(self._cast.blueprint, device)
         yield trainer
         self._idle[device].append(trainer)
+
+
+def _on_cpu(update: Update) -> Update:
+    """Fetching it also waits for the GPU, after which the trainer is free for another worker."""
+    return update.replace(change=update.change.cpu())

@@ -1,0 +1,67 @@
+"""A replayed step against the same step run plainly."""
+
+import pytest
+import torch
+
+from backfire.learning import Blueprint, Images, Job, QuickCnn, SmallCnn, Training
+from backfire.learning.graphs import Replayed
+from backfire.learning.seeds import CPU, generator
+from backfire.learning.training import step, train
+from backfire.learning.training.local import LocalTrainer, Stage
+
+
+@pytest.fixture(scope="module")
+def images():
+    rng = generator(0)
+    pixels = torch.randint(256, (400, 12, 12, 3), generator=rng, dtype=torch.uint8)
+    return Images(pixels=pixels, labels=torch.randint(5, (400,), generator=rng))
+
+
+@pytest.mark.parametrize("model", [SmallCnn(), QuickCnn(width=8)], ids=lambda model: model.kind)
+@pytest.mark.parametrize("recipe", ["fast", "sgd"])
+@pytest.mark.parametrize(("precision", "threads"), [("fp32", 2), ("bf16", 1)])
+def test_replaying_changes_no_bit(images, monkeypatch, device, model, recipe, precision, threads):
+    blueprint = Blueprint(model=model, shape=images.shape, classes=5)
+    training = Training(
+        recipe=recipe, epochs=2, batch_size=64, precision=precision, threads=threads
+    )
+    replayed = train(Job(), images, blueprint, training, seed=0, device=device)
+    monkeypatch.setattr(step, "Replayed", lambda function, _: function)
+    plain = train(Job(), images, blueprint, training, seed=0, device=device)
+    torch.testing.assert_close(replayed.weights, plain.weights, atol=0, rtol=0)
+    assert replayed.history == plain.history
+
+
+def test_a_replay_skips_python_and_follows_views_and_changes_in_place(device):
+    calls, total = [], torch.zeros(3, device=device)
+
+    def function(values):
+        calls.append(None)
+        doubled = values * 2
+        doubled.T[0].add_(1)
+        total.add_(doubled[1:].sum(0))
+        return doubled.max(1).indices
+
+    replayed = Replayed(function, device)
+    for turn in range(6):
+        values = torch.arange(6.0, device=device).view(2, 3).roll(turn, 1)
+        assert replayed(values).tolist() == [(2 + turn) % 3] * 2
+    assert (total.tolist(), len(calls)) == ([54, 48, 48], 3)
+
+
+def test_a_step_that_branches_on_a_value_is_not_taped():
+    replayed = Replayed(lambda value: value + 1 if value > 3 else value - 1, CPU)
+    assert [replayed(torch.tensor(n)).item() for n in range(6)] == [-1, 0, 1, 2, 5, 6]
+
+
+def test_a_resident_trainer_keeps_nothing_of_its_last_client(images, device):
+    blueprint = Blueprint(model=QuickCnn(width=8), shape=images.shape, classes=5)
+    used, fresh = LocalTrainer(blueprint, device), LocalTrainer(blueprint, device)
+    weights = used.layout.flatten(blueprint.build(seed=1).weights())
+    training, where = Training(epochs=1, batch_size=32), {"seed": 0, "stage": Stage(1, 2)}
+    used(Job(), images[200:], weights * 2, training, **where)
+    second, first = (
+        each(Job(), images[:200], weights, training, **where) for each in (used, fresh)
+    )
+    assert second.change.equal(first.change) and second.change.any()
+    assert second.loss == first.loss
