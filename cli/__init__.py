@@ -15,7 +15,7 @@ from .listing import list_methods
 from .repair import repair
 from .report import report
 from .run import run
-from .startup import Heavy
+from .startup import Command, Heavy
 from .study import study
 
 app = typer.Typer(
@@ -28,7 +28,7 @@ app = typer.Typer(
 )
 app.command(cls=Heavy)(run)
 app.command(cls=Heavy)(study)
-app.command()(game)
+app.command(cls=Command)(game)
 app.command("least-poison", cls=Heavy)(least_poison)
 app.command(cls=Heavy)(audit)
 app.command(cls=Heavy)(repair)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from flwr.app import Array as FlowerArray
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
@@ -92,7 +93,13 @@ class Report(Settings):
 
 
 def to_array(tensor: Tensor) -> FlowerArray:
-    return FlowerArray(tensor.cpu().contiguous().numpy())
+    """As bare bytes: the header of NumPy's own format takes longer to read than a small model."""
+    values = tensor.cpu().numpy()
+    return FlowerArray(values.dtype.str, values.shape, "bytes", values.tobytes())
+
+
+def from_array(array: FlowerArray) -> Tensor:
+    return torch.from_numpy(np.frombuffer(array.data, array.dtype).reshape(array.shape).copy())
 
 
 def sharing_encoder() -> Callable[[Tensor], FlowerArray]:
@@ -116,5 +123,5 @@ def to_records(value: Settings, encode: Callable[[Tensor], FlowerArray] = to_arr
 
 def from_records(form: type[S], records: RecordDict) -> S:
     arrays = records.array_records["arrays"]
-    tensors = {name: torch.from_numpy(array.numpy()) for name, array in arrays.items()}
+    tensors = {name: from_array(array) for name, array in arrays.items()}
     return unpack(form, str(records.config_records["config"]["json"]), tensors)
