@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..learning import limits
 from ..learning.datasets import NAMED
 from ..learning.errors import InputError, unknown
 from ..learning.files import existing, read_text
@@ -80,6 +81,8 @@ def plain(value: Any) -> Any:
         return value.model_dump(mode="json", exclude_unset=True)
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, range):
+        limits.check_limit(len(value), limits.AGENTS, "values in a range")
     if isinstance(value, list | tuple | range):
         return [plain(item) for item in value]
     if isinstance(value, Path):

@@ -146,7 +146,7 @@ def test_an_axis_that_the_table_does_not_name_becomes_rows():
         ("[grid]\n'training.epochs' = [1, 2]\ntraining = [{ shift = 1 }]", "changes nothing"),
         ("[grid]\ndefense = ['none']\n[table]\nrows = 'defence'", "did you mean 'defense'"),
         ("[table]\nvalues = ['asr-all']", "did you mean 'asr_all'"),
-        ("[grid]\n" + "\n".join(f"x{i} = {list(range(10))}" for i in range(9)), "the most is"),
+        ("[grid]\n" + "\n".join(f"x{i} = {list(range(10))}" for i in range(9)), "the limit is"),
     ],
 )
 def test_a_wrong_study_is_refused_with_its_cause(tmp_path, text, message):

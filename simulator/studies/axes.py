@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
+from ...learning import limits
 from ...learning.errors import InputError
 from ...learning.settings import Settings
 from ..documents import dotted
@@ -41,7 +42,9 @@ def _distinct(values: Iterable[Any]) -> Any:
 
 Label = Annotated[int | float | str, BeforeValidator(_as_label)]
 Labels = dict[str, Label]
-Seeds = Annotated[tuple[StrictInt, ...], Field(min_length=1), AfterValidator(_distinct)]
+Seeds = Annotated[
+    tuple[StrictInt, ...], Field(min_length=1, max_length=limits.RUNS), AfterValidator(_distinct)
+]
 Changes = Annotated[dict[str, Any], BeforeValidator(dotted)]
 
 
@@ -63,6 +66,7 @@ def cases(axis: str, values: Any) -> tuple[Case, ...]:
     try:
         if not isinstance(values, list) or not values:
             raise InputError(f"should be a list of one or more values, not {values!r}")
+        limits.check_limit(len(values), limits.RUNS, "values")
         if axis in ("seed", "seeds"):
             raise InputError("put the seeds above the grid, as in seeds = [0, 1, 2]")
         named = any(isinstance(value, Mapping) and "set" in value for value in values)

@@ -9,14 +9,13 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, field_validator, model_validator
 
+from ...learning import limits
 from ...learning.errors import InputError, unknown
 from ...learning.settings import Fraction, Settings
 from ..documents import dotted, plain, read_document, with_changes
 from ..scenario import Scenario
 from .axes import Case, Changes, Labels, Seeds, cases, describe
 from .records import COLUMNS, MEASURES, run_name
-
-MOST_RUNS = 20_000
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
@@ -138,8 +137,8 @@ class Study(Settings):
     def points(self) -> list[Point]:
         """Every run's scenario, with the seeds changing fastest."""
         axes = self.axes
-        if (size := prod(map(len, axes.values())) * len(self.seeds or [0])) > MOST_RUNS:
-            raise InputError(f"the grid has {size:,} runs; the most is {MOST_RUNS:,}")
+        limits.check_limit(prod(map(len, axes.values())), limits.RUNS, "places in the grid")
+        limits.check_limit(sum(map(self._seed_count, product(*axes.values()))), limits.RUNS, "runs")
         base = self.base
         if isinstance(base, str | Path):
             base = read_document(base, "scenario")
@@ -174,6 +173,9 @@ class Study(Settings):
             raise InputError("two axes give seeds; keep them on one")
         for seed in own_seeds[0] if own_seeds else self.seeds or [scenario.seed]:
             yield scenario.replace(seed=seed, training=training)
+
+    def _seed_count(self, chosen: Sequence[Case]) -> int:
+        return len(next((case.seeds for case in chosen if case.seeds), self.seeds or [0]))
 
     def _picked(self, axis: str, wanted: list[Any]) -> list[Any]:
         written = zip(self.axes.get(axis, ()), self.grid.get(axis, ()), strict=True)

@@ -28,6 +28,8 @@ MEASURES = {
     "max_asr": Measure("The best attacker's success", "control_max_asr"),
     "untriggered_asr": Measure("Untriggered images that go to the target"),
     "collateral_damage": Measure("Collateral damage"),
+    "lifespan": Measure("Rounds that the backdoor outlived its attack, at least", unit=""),
+    "faded": Measure("Backdoors that faded before the run ended"),
     "dpr": Measure("An attacker's mislabelled share of the pool"),
     "control_accuracy": Measure("The twin's clean accuracy"),
     "control_asr": Measure("Attack success on the twin"),
@@ -47,6 +49,7 @@ MEASURES = {
 _ABOUT_A_RUN = ("seed", "status", "verdict", "suspects", "planted", "cause", "hardware", "folder")
 COLUMNS = {*MEASURES, *_ABOUT_A_RUN, "runs", "left_out", "missing"}
 """The names that no axis may take."""
+_NOT_CELLS = {"example", "lifespan", "landings", "untriggered_landings", "control_landings"}
 
 
 def run_name(labels: Labels, seed: int) -> str:
@@ -118,8 +121,12 @@ def _measures(result: Result) -> dict[str, float | None]:
     def rates(name: str) -> list[float]:
         return [rate for each in result.attackers if (rate := getattr(each, name)) is not None]
 
-    found = {name: mean(rates(name)) for name in MEASURES if name in Outcome.model_fields}
+    of_attackers = MEASURES.keys() & Outcome.model_fields.keys() - {"lifespan"}
+    found = {name: mean(rates(name)) for name in MEASURES if name in of_attackers}
     found |= {name: getattr(result, name) for name in MEASURES if name in Result.model_fields}
+    lives = [each.lifespan for each in result.attackers if each.lifespan]
+    found["lifespan"] = mean(life.rounds for life in lives)
+    found["faded"] = mean(life.faded for life in lives)
     found["max_asr"] = max(rates("asr"), default=None)
     found["control_max_asr"] = max(rates("control_asr"), default=None)
     found["audit_seconds"] = sum(each.seconds for each in result.audit) if result.audit else None
@@ -134,7 +141,9 @@ def _measures(result: Result) -> dict[str, float | None]:
 def _attackers(result: Result) -> Iterator[dict[str, Any]]:
     for each, audited in zip(result.attackers, result.audited_rates, strict=True):
         before = {"asr_before_repair": audited.asr} if result.repair else {}
-        yield each.model_dump(mode="json", exclude={"example"}) | before
+        life = each.lifespan
+        lived = {"lifespan": life.rounds, "faded": life.faded} if life else {}
+        yield each.model_dump(mode="json", exclude=_NOT_CELLS) | lived | before
 
 
 def _checks(result: Result) -> Iterator[Check]:
