@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from backfire.learning import Data
+from backfire.learning.devices import choose_device
 from backfire.simulator import Scenario, run
 
 
@@ -37,7 +38,7 @@ def empty_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def device():
-    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    return choose_device()
 
 
 @pytest.fixture(scope="session")
