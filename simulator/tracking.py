@@ -16,6 +16,11 @@ _TRIGGERED_IMAGES = 20_000
 _FEWEST_EACH = 500
 
 
+def sample_size(attackers: int) -> int:
+    """The most images that each of this many attackers is scored on."""
+    return max(_FEWEST_EACH, _TRIGGERED_IMAGES // attackers)
+
+
 class Tracker:
     """Keeps the test images ready. Many attackers are each scored on a sample of them."""
 
@@ -47,7 +52,7 @@ class Tracker:
         for agent in self._cast.attackers:
             assert agent.attacker is not None
             test = self._cast.test_images(agent)
-            most = max(_FEWEST_EACH, _TRIGGERED_IMAGES // len(self._cast.attackers))
+            most = sample_size(len(self._cast.attackers))
             if len(test) > most:
                 rng = generator(self._cast.scenario.seed, "tracked images")
                 test = test[torch.randperm(len(test), generator=rng)[:most]]

@@ -1,4 +1,6 @@
-from pydantic import PositiveInt
+from typing import Annotated
+
+from pydantic import Field
 from torch import Tensor, nn
 
 from ..images import Shape
@@ -12,7 +14,7 @@ class QuickCnn(Model):
     kind = "quick-cnn"
     static = True
 
-    width: PositiveInt = 32
+    width: Annotated[int, Field(ge=1, le=2048)] = 32
     """Channels of the first stage. Each of the two later stages doubles it."""
 
     def __call__(self, shape: Shape, classes: int) -> nn.Module:

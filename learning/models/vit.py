@@ -1,7 +1,7 @@
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from ..errors import InputError
@@ -19,9 +19,9 @@ class Vit(Model):
 
     patch: PositiveInt | None = None
     """The side of a patch; by default an eighth of the image's longer side."""
-    width: PositiveInt = 192
+    width: Annotated[int, Field(ge=1, le=2048)] = 192
     """Features of each token."""
-    depth: PositiveInt = 6
+    depth: Annotated[int, Field(ge=1, le=256)] = 6
     """Encoder blocks."""
     heads: PositiveInt = 3
     """Attention heads."""

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from .. import limits
 from ..devices import cores, has_fast_bf16
@@ -33,7 +33,7 @@ class Training(Settings):
     weight_decay: NonNegativeFloat = _from_recipe("weight_decay")
     flip: bool | None = None
     """Mirror half the images. By default `fast` does so on datasets where that keeps the label."""
-    shift: NonNegativeInt = 0
+    shift: Annotated[int, Field(ge=0, le=limits.IMAGE_SIDE)] = 0
     """Move each image by up to this many pixels: the usual random crop."""
     validation_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Hold out this share of the pool, stop once its loss stops falling, keep the best epoch."""
