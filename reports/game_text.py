@@ -8,12 +8,13 @@ import numpy as np
 
 from ..simulator.game import GameResult, PayoffTable, Solution
 from ..simulator.game.solutions import Mix, played
-from .tables import MISSING, Table, counted
+from . import threat
+from .tables import MISSING, Table, counted, listed
 
 if TYPE_CHECKING:
     from ..simulator.studies import Preview
 
-_MOST_NAMED = 4
+_MOST_NAMED = 5
 _MOST_EQUILIBRIA = 8
 _MOST_ROWS, _MOST_COLUMNS = 30, 8
 
@@ -33,7 +34,7 @@ def for_terminal(result: "GameResult | PayoffTable | Preview") -> Iterator[str |
 
 
 def conclusion(result: GameResult) -> str:
-    first, number = result.equilibria[0], _Numbers(result.table)
+    first, number = result.equilibria[0], Numbers(result.table)
     if number.is_large(first.regret):
         opening = f"No equilibrium was found. In the nearest play, of regret {first.regret:.2g},"
     elif len({number(each.defender_payoff) for each in result.equilibria}) > 1:
@@ -46,7 +47,7 @@ def conclusion(result: GameResult) -> str:
         if first.lineup
         else f"{attackers} {_mix(first.attacker)}"
     )
-    useless = f", though {_share(first.faulty)} of its models are of no use" if first.faulty else ""
+    useless = f", though {share(first.faulty)} of its models are of no use" if first.faulty else ""
     return (
         f"{opening} the defender plays {_mix(first.defender)} and earns "
         f"{number(first.defender_payoff)}{useless}; {attack}, which earns an attacker "
@@ -62,7 +63,7 @@ def findings(result: GameResult) -> list[str]:
 
 
 def solution_table(result: GameResult) -> Table:
-    number, several = _Numbers(result.table), len(result.equilibria) > 1
+    number, several = Numbers(result.table), len(result.equilibria) > 1
     named: dict[str, Solution | None] = {
         f"Equilibrium {place}" if several else "Equilibrium": each
         for place, each in enumerate(result.equilibria[:_MOST_EQUILIBRIA], start=1)
@@ -80,7 +81,7 @@ def solution_table(result: GameResult) -> Table:
             number(each.attacker_payoff),
             number(each.defender_payoff),
             f"{each.regret:.1e}" if 0 < each.regret < number.least else number(each.regret),
-            _share(sure.stability) if sure and sure.stability is not None else MISSING,
+            share(sure.stability) if sure and sure.stability is not None else MISSING,
         ]
 
     headers = ["Solution", "Attackers", "Defender", "Attacker earns", "Defender earns", "Regret"]
@@ -90,7 +91,7 @@ def solution_table(result: GameResult) -> Table:
 
 def payoff_table(result: GameResult) -> Table:
     """It has no rows if it would be too large to read."""
-    table, number = result.table, _Numbers(result.table)
+    table, number = result.table, Numbers(result.table)
 
     def cell(lineup: Sequence[str], defender: str) -> str:
         cells = table.at(lineup, defender)
@@ -120,7 +121,7 @@ def payoff_note(result: GameResult) -> str:
 
 
 def dominated_table(result: GameResult) -> Table:
-    number = _Numbers(result.table)
+    number = Numbers(result.table)
     rows = [
         [
             each.side.capitalize(),
@@ -129,7 +130,7 @@ def dominated_table(result: GameResult) -> Table:
             "strictly" if each.strictly else "weakly",
             number(each.margin),
             str(each.round),
-            MISSING if each.stability is None else _share(each.stability),
+            MISSING if each.stability is None else share(each.stability),
         ]
         for each in result.dominated
     ]
@@ -172,7 +173,7 @@ def threat_model(result: GameResult) -> list[str]:
     if result.settings:
         base = result.settings["base"]
         source = (
-            f"Each cell is a run on {base['data']['source']}, by default with "
+            f"Each cell is a run on {threat.source(base)}, by default with "
             f"{base['model']['kind']} under the {base['protocol']['kind']} protocol."
         )
     knowledge = (
@@ -185,10 +186,10 @@ def threat_model(result: GameResult) -> list[str]:
 def _sureness(result: GameResult) -> str:
     if not (sure := result.equilibria[0].confidence):
         return "With one seed, nothing says how sure this is." if result.utility else ""
-    number, seeds = _Numbers(result.table), len(result.table.seeds)
+    number, seeds = Numbers(result.table), len(result.table.seeds)
     return (
         f"When the {seeds} seeds are drawn again, an equilibrium on the same strategies recurs "
-        f"{_share(sure.stability or 0)} of the time. In 95% of draws this one earns the defender "
+        f"{share(sure.stability or 0)} of the time. In 95% of draws this one earns the defender "
         f"{' to '.join(map(number, sure.defender_payoff))}, and its regret is at most "
         f"{number(sure.regret)}." + " So few seeds understate the doubt." * (seeds < 5)
     )
@@ -202,16 +203,16 @@ def _coverage(result: GameResult) -> str:
             "only the strategies that it tried."
         )
     count = len(result.equilibria)
-    listed = f"All {count} equilibria are in game.json. " * (count > _MOST_EQUILIBRIA)
+    more = f"game.json lists {count} equilibria. " * (count > _MOST_EQUILIBRIA)
     if result.complete:
-        return listed.strip() or "There is no other equilibrium." * (count == 1)
+        return more.strip() or "There is no other equilibrium." * (count == 1)
     same = result.zero_sum and result.table.rivals == 1
     worth = ", but in a zero-sum game all are worth the same" if same else ""
-    return f"{listed.removeprefix('All ')}There may be other equilibria{worth}."
+    return f"{more}There may be other equilibria{worth}."
 
 
 def _commitment(result: GameResult) -> str:
-    number, safe, announced = _Numbers(result.table), result.maximin, result.stackelberg
+    number, safe, announced = Numbers(result.table), result.maximin, result.stackelberg
     text = (
         f"Whatever the attackers do, {_mix(safe.defender)} earns the defender at least "
         f"{number(safe.defender_payoff)}."
@@ -229,7 +230,7 @@ def _commitment(result: GameResult) -> str:
 def _rivalry(result: GameResult) -> str:
     if not (rivalry := result.rivalry):
         return ""
-    number, allied = _Numbers(result.table), rivalry.coalition
+    number, allied = Numbers(result.table), rivalry.coalition
     span = f" ({' to '.join(map(number, rivalry.interval))})" if rivalry.interval else ""
     return (
         f"Rivalry costs an attacker {number(rivalry.cost)}{span}: a coalition would play "
@@ -241,7 +242,7 @@ def _rivalry(result: GameResult) -> str:
 def _dominance(result: GameResult) -> str:
     gone = [each for each in result.dominated if each.strictly]
     parts = [
-        f"the {whose} {_listed(names)}"
+        f"the {whose} {listed(names, _MOST_NAMED)}"
         for side, whose in (("attacker", "attackers'"), ("defender", "defender's"))
         if (names := [each.strategy for each in gone if each.side == side])
     ]
@@ -255,7 +256,7 @@ def _dynamics(result: GameResult) -> str:
     return f"{cycling}Replicator dynamics from even mixes {ending}."
 
 
-class _Numbers:
+class Numbers:
     """Payoffs to three places, or to as many as the table's spread needs."""
 
     def __init__(self, table: PayoffTable) -> None:
@@ -285,20 +286,14 @@ def _attack(solution: Solution) -> str:
 
 def _mix(mix: Mix) -> str:
     # Dynamics bring a share ever nearer to 0, and never to it.
-    used = {name: share for name, share in played(mix).items() if share >= 1e-4}
+    used = {name: chance for name, chance in played(mix).items() if chance >= 1e-4}
     if len(used) == 1:
         return next(iter(used))
-    return _listed([f"{name} ({_share(share)})" for name, share in used.items()])
+    return listed([f"{name} ({share(chance)})" for name, chance in used.items()], _MOST_NAMED)
 
 
-def _listed(names: Sequence[str]) -> str:
-    if len(names) > _MOST_NAMED + 1:
-        names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
-
-
-def _share(share: float) -> str:
-    return f"{share:.0%}" if 0.005 < share < 0.995 or share in (0, 1) else f"{share:.2%}"
+def share(chance: float) -> str:
+    return f"{chance:.0%}" if 0.005 < chance < 0.995 or chance in (0, 1) else f"{chance:.2%}"
 
 
 def _changes(changes: Mapping[str, Any]) -> str:

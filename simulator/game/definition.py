@@ -22,11 +22,16 @@ _DEFENDERS_CHOICES = ("model", "training", "protocol", "defense", "audit", "repa
 
 
 def _as_groups(given: Any) -> Any:
-    return given if isinstance(given := plain(given), list) else [given]
+    return given if isinstance(given := plain(given), list) else [_or_just("trigger", given)]
 
 
 def _as_changes(given: Any) -> Any:
-    return dotted(given if isinstance(given, Mapping) else {"defense": given})
+    return dotted(_or_just("defense", plain(given)))
+
+
+def _or_just(role: str, given: Any) -> Any:
+    """Changes as they are, and a method as the change that puts it in."""
+    return given if isinstance(given, dict) and "kind" not in given else {role: given}
 
 
 Attack = Annotated[tuple[Changes, ...], BeforeValidator(_as_groups), Field(min_length=1)]
@@ -43,7 +48,7 @@ class Game(Settings):
     set: Changes = {}
     """Changes to the base by dotted path, made before the strategies'."""
     attacker: dict[str, Attack] = Field(min_length=1)
-    """Each strategy's changes to the base's attackers. A list makes several groups of them."""
+    """Each strategy's changes to the base's attackers, or just a trigger. A list makes groups."""
     defender: dict[str, Response] = Field(min_length=1)
     """Each strategy's changes to the base, or just a defense."""
     rivals: PositiveInt = 1

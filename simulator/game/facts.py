@@ -6,6 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ...learning.models import Blueprint
+from ..protocols import Federated
 from ..results import Result
 from ..scenario import Scenario
 from .tables import Profile
@@ -36,17 +37,23 @@ def read_facts(profile: Profile, result: Result, base: Scenario) -> Facts:
         clean_accuracy=result.clean_accuracy,
         classes=len(result.classes),
         fault="diverged" if result.diverged else "collapsed" if result.collapsed else None,
-        compute=_passes(result, base) * _model_size(result, base),
+        compute=_effort(result, base) * _model_size(result, base),
         audits=len(result.audit) + (len(result.repair.audit) if result.repair else 0),
         repaired=bool(result.repair and result.repair.repaired),
         false_alarm=bool(named.difference(result.planted)),
     )
 
 
-def _passes(result: Result, base: Scenario) -> float:
-    """The images that it trained on, against those of the base."""
-    images = sum(getattr(line, "images", result.pool_images) for line in result.history)
-    return images / (base.training.epochs * result.pool_images)
+def _effort(result: Result, base: Scenario) -> float:
+    """Its passes over the data, against those that the base scenario plans."""
+    played, planned = result.scenario, base.protocol.recipe(base.training).epochs
+    others = played["protocol"]["honest_agents"] + len(result.attackers)
+    clients = others + bool(played["protocol"]["defender_share"])
+    if isinstance(protocol := base.protocol, Federated):
+        planned *= protocol.rounds * min(1, (protocol.clients_per_round or clients) / clients)
+    sampled = sum(len(each.clients) + len(each.dropouts) for each in result.rounds)
+    pooled = sum(line.images for line in result.history) / result.pool_images
+    return (pooled + played["training"]["epochs"] * sampled / clients) / planned
 
 
 def _model_size(result: Result, base: Scenario) -> float:

@@ -63,7 +63,7 @@ class GameResult(Solutions, Stored):
         return response_graph(self.table)
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2) + "\n"
+        return self.model_dump_json(indent=2) + "\n"  # it has no tensors, so it needs no torch
 
     def store(self, folder: Path) -> Self:
         """Each file is replaced in one step, and `game.json` holds all that the others do."""

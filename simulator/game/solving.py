@@ -38,7 +38,7 @@ def solve_game(
     A game's runs that `out` (by default `runs/<name>`) already holds are kept. A solved game, or
     its folder, is solved again from what it stores, under any `changes` to its `utility`.
     """
-    opened = _open(source, changes or {})
+    opened = open_game(source, changes or {})
     folder = _folder(opened, source, out)
     if isinstance(opened, PayoffTable):
         name = Path(source).stem if isinstance(source, str | Path) else "table"
@@ -63,7 +63,7 @@ def preview_game(
     **options: Any,
 ) -> "Preview | PayoffTable":
     """Check a game's runs and estimate their time, or check a table. Nothing is written."""
-    opened = _open(source, changes or {})
+    opened = open_game(source, changes or {})
     if isinstance(opened, PayoffTable | GameResult):
         return opened if isinstance(opened, PayoffTable) else opened.table
     from .measuring import Measurer
@@ -71,7 +71,8 @@ def preview_game(
     return Measurer(opened, _folder(opened, source, out), **options).preview()
 
 
-def _open(source: Any, changes: Mapping[str, Any]) -> "Game | PayoffTable | GameResult":
+def open_game(source: Any, changes: Mapping[str, Any]) -> "Game | PayoffTable | GameResult":
+    """Whatever a path or a name stands for, with the changes made."""
     if isinstance(source, str | Path):
         source = _read(source)
     if not isinstance(source, PayoffTable | GameResult):

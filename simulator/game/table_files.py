@@ -148,7 +148,8 @@ def to_frame(table: PayoffTable) -> "DataFrame":
             if table.rivals > 1:
                 row["rivals"] = " + ".join(cell.lineup[:seat] + cell.lineup[seat + 1 :])
             row |= {"defender": cell.defender, "attacker_payoff": payoff}
-            rows.append(row | cell.model_dump(include={"defender_payoff", "seed", "fault"}))
+            row |= {"defender_payoff": cell.defender_payoff, "seed": cell.seed, "fault": cell.fault}
+            rows.append(row)
     return DataFrame(rows)
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, PositiveInt, model_validator
 
+from ...learning import limits
 from ...learning.errors import InputError
 from ...learning.settings import Settings
 from .payoffs import Floats, Payoffs, lineups
 
-MOST_STRATEGIES = 200
 MOST_RIVALS = 30
 MOST_LINEUPS = 500
 
@@ -176,16 +176,11 @@ def mean(samples: Sequence[Payoffs], weights: Floats | None = None) -> Payoffs:
 
 
 def check_size(attackers: int, defenders: int, rivals: int) -> None:
-    for side, count in (("attacker", attackers), ("defender", defenders)):
-        if count > MOST_STRATEGIES:
-            raise InputError(f"the {side} has {count:,} strategies; the most is {MOST_STRATEGIES}")
-    if rivals > MOST_RIVALS:
-        raise InputError(f"there are {rivals:,} rivals; the most is {MOST_RIVALS}")
-    if (count := comb(attackers + rivals - 1, rivals)) > MOST_LINEUPS:
-        raise InputError(
-            f"{rivals} rivals with {attackers} strategies make {count:,} lineups; "
-            f"the most is {MOST_LINEUPS:,}"
-        )
+    limits.check_limit(attackers, limits.STRATEGIES, "attacker strategies")
+    limits.check_limit(defenders, limits.STRATEGIES, "defender strategies")
+    limits.check_limit(rivals, MOST_RIVALS, "rivals")
+    lineup_count = comb(attackers + rivals - 1, rivals)
+    limits.check_limit(lineup_count, MOST_LINEUPS, "lineups of the rivals' strategies")
 
 
 def check_name(name: str, *, rival: bool = False) -> None:
