@@ -7,15 +7,15 @@ import numpy as np
 
 from ..defenses.detectors import Audited
 from .figures import GREY, INK, VERMILION, figure, label, legend, name_columns, swatch
+from .tables import listed
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_LABELS = 20
-_MOST_NAMED_SUSPECTS = 4
 
 
-@figure(height=2.2)
+@figure(height=2.0)
 def class_scores(
     canvas: "Figure", audit: Audited, names: Sequence[str], planted: Sequence[int] = ()
 ) -> None:
@@ -31,19 +31,16 @@ def class_scores(
     tops, lift = np.fmax(scores, 0), 0.06 * np.ptp(axes.get_ylim())
     if suspects:
         axes.plot(suspects, tops[suspects] + lift, "*", color=VERMILION, ms=7)
-        entries.append(("Suspect", swatch(marker="*", color=VERMILION, ms=7)))
+        named = f": {listed([names[k] for k in suspects], 3)}" * (len(scores) > _MOST_LABELS)
+        entries.append((f"Suspect{named}", swatch(marker="*", color=VERMILION, ms=7)))
     if planted:
         heights = tops[list(planted)] + lift * (1 + 1.3 * np.isin(planted, suspects))
-        entries.append(("Planted target", axes.plot(planted, heights, "v", color=INK, ms=5)[0]))
+        size = 5 if len(planted) <= _MOST_LABELS else 2.5
+        entries.append(("Planted target", axes.plot(planted, heights, "v", color=INK, ms=size)[0]))
     if not (scores < 0).any():
         axes.set_ylim(bottom=0)
     if len(classes) <= _MOST_LABELS:
-        name_columns(axes, dict(enumerate(names[: len(classes)])))
-    elif len(suspects) <= _MOST_NAMED_SUSPECTS:
-        for k in suspects:
-            side, gap = ("left", 6) if k < len(classes) / 2 else ("right", -6)
-            where = {"textcoords": "offset points", "ha": side, "va": "center"}
-            axes.annotate(label(names[k]), (k, tops[k] + lift), (gap, 0), **where)
+        name_columns(canvas, axes, dict(enumerate(names[: len(classes)])))
     statistic = audit.statistic[:1].upper() + audit.statistic[1:]
     axes.set(xlabel="Class", title=label(statistic, 64))
     legend(canvas, entries)

@@ -54,7 +54,8 @@ def figure(
                 warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
                 canvas = Figure((WIDTH, height), layout=(layout := ConstrainedLayoutEngine()))
                 draw(canvas, *args, **kwargs)
-                layout.execute(canvas)
+                if canvas.axes[0].get_subplotspec():
+                    layout.execute(canvas)
                 canvas.set_layout_engine(None)  # or each format would lay it out again
                 return {
                     "svg": _saved(canvas, "svg", {"Date": None}),
@@ -109,12 +110,15 @@ def name_rows(axes: "Axes", names: Sequence[str], most: int = 26) -> None:
     axes.tick_params(axis="y", length=0)
 
 
-def name_columns(axes: "Axes", names: Mapping[int, str], room: int = 60) -> None:
-    """Slanted, unless the names fit side by side in `room` letters."""
+def name_columns(canvas: "Figure", axes: "Axes", names: Mapping[int, str], room: int = 60) -> None:
+    """If the names do not fit side by side in `room` letters, they slant and the figure grows."""
     shown = [label(name, 20) for name in names.values()]
-    crowded = len(shown) * (max(map(_width, shown)) + 1) > room
-    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-    axes.set_xticks(list(names), shown, **slant)
+    widest = max(map(_width, shown))
+    if len(shown) * (widest + 1) <= room:
+        axes.set_xticks(list(names), shown)
+        return
+    axes.set_xticks(list(names), shown, rotation=40, ha="right", rotation_mode="anchor")
+    canvas.set_figheight(canvas.get_figheight() + 0.04 * widest)
 
 
 def arrow(
@@ -128,7 +132,8 @@ def arrow(
 
 
 def _width(text: str) -> int:
-    return sum(2 if east_asian_width(letter) in "WF" else 1 for letter in text)
+    """Roughly, in average letters."""
+    return sum(2 if each in "MW@" or east_asian_width(each) in "WF" else 1 for each in text)
 
 
 def _fitting(text: str, width: int) -> str:
@@ -151,7 +156,7 @@ def _style() -> dict[str, Any]:
         "axes.spines.right": False,
         "axes.titlesize": 9,
         "axes.titlelocation": "left",
-        "axes.titley": 1.0,  # finding a title's place takes a third of the layout's time
+        "axes.titley": 1.0,  # spares the search for a title's place
         "font.family": ["sans-serif", *(name for name in _FALLBACK_FONTS if name in installed)],
         "font.sans-serif": ["DejaVu Sans"],
         "font.size": 8.5,

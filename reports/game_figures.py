@@ -1,5 +1,7 @@
 """The figures of a game's page."""
 
+import textwrap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -49,7 +51,7 @@ def mixes(canvas: "Figure", solution: Solution) -> None:
     for axes, (side, mix) in zip(panels, sides.items(), strict=True):
         shares = [100 * share for _, share in mix]
         bars = axes.barh(range(len(mix)), shares, 0.7, color=_SIDES[side]["color"])
-        axes.bar_label(bars, fmt="%.3g", padding=3)
+        axes.bar_label(bars, fmt="%.1f", padding=3)
         name_rows(axes, [name for name, _ in mix])
         axes.set(title=side.capitalize(), xlim=(0, 110))
     panels[-1].set_xlabel("Share of play (%)")
@@ -101,7 +103,7 @@ def responses(canvas: "Figure", result: GameResult, moves: Sequence[tuple[int, i
         ends = places([start, end])
         style = {"color": _SIDES[player]["color"], "ls": _DASHES[player], "zorder": 2}
         style |= {"lw": 1.5} if start in sunk else {"lw": 0.7, "alpha": 0.8}
-        bend = 0.45 / max(2.0, float(np.abs(ends[0] - ends[1]).max()))
+        bend = 0.55 / max(2.0, float(np.abs(ends[0] - ends[1]).max()))
         arrow(axes, *ends, bend=bend, shrinkA=2, shrinkB=size / 2 + 1, **style)
     passed = {node for move in moves for node in move[:2]} - sunk
     axes.plot(*places(sorted(passed)).T, "o", color=SLATE, ms=3)
@@ -142,20 +144,27 @@ def _sunk(result: GameResult) -> list[int]:
     return [node for node, profile in enumerate(result.table.profiles) if profile in inside]
 
 
+def _lineup(strategies: Sequence[str], *, wraps: bool) -> str:
+    counts = Counter(strategies)
+    most = (36 if wraps else 26) // len(counts)
+    text = " + ".join(f"{n}×" * (n > 1) + label(name, max(most, 6)) for name, n in counts.items())
+    return textwrap.fill(text, 20, break_on_hyphens=False) if wraps else label(text, 32)
+
+
 def _heat(canvas: "Figure", table: PayoffTable, payoffs: np.ndarray, title: str) -> "Axes":
     """In greys that stay light enough for arrows to show on them."""
     from matplotlib.colors import LinearSegmentedColormap
 
-    rows, columns = payoffs.shape
-    canvas.set_figheight(1.2 + min(0.42 * max(rows, 2), 3.6))
+    (rows, columns), lineups = payoffs.shape, table.lineups
+    canvas.set_figheight(0.7 + min(0.45 * max(rows, 2), 3.6))
     axes = canvas.subplots()
     greys = LinearSegmentedColormap.from_list("payoffs", ["white", "#9aa1aa"])
     image = axes.imshow(payoffs, greys, aspect="auto", interpolation="none")
     canvas.colorbar(image, label=title, aspect=25)
     named = range(0, rows, -(-rows // _MOST_NAMES))
-    axes.set_yticks(named, [label(table.attacks[row], 22) for row in named])
+    axes.set_yticks(named, [_lineup(lineups[row], wraps=rows <= 12) for row in named])
     named = range(0, columns, -(-columns // 12))
-    name_columns(axes, {column: table.defenders[column] for column in named}, room=36)
+    name_columns(canvas, axes, {column: table.defenders[column] for column in named}, room=36)
     axes.set(xlabel="Defender", ylabel="Attackers")
     axes.spines[:].set_visible(True)
     return axes

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from ..simulator.game import GameResult, Solution
 from ..simulator.game.solutions import played
-from .game_text import _Numbers as Numbers
-from .game_text import _share as share
+from .game_text import Numbers, share
 from .tables import Tile
 
 _MOST_ROWS, _MOST_COLUMNS = 40, 12

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..simulator.results import Result
-from .figures import BLUE, INK, SLATE, arrow, figure, label, name_columns
+from .figures import BLUE, INK, SLATE, WIDTH, arrow, figure, label, name_columns
 from .tables import Table, listed, percent
 
 if TYPE_CHECKING:
@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from networkx import DiGraph
 
 MOST_NODES = 12
+_MOST_IN_A_ROW = 6
 _MOST_NUMBERED_ARROWS = 10
 _MOST_NAMES = 20
 
 
 def sentence(graph: "DiGraph") -> str:
     if not graph.edges:
-        if len({targets for _, targets in graph.nodes(data="targets")}) == 1:
+        if len({graph.nodes[node]["targets"] for node in graph}) == 1:
             return "The attackers share their target, so none can divert another."
         return "No trigger lands on a rival's target more than chance explains."
     diverted = sum(1 for node in graph if graph.succ[node])
@@ -54,26 +55,30 @@ def graphml(graph: "DiGraph") -> bytes:
 
 @figure(height=3.2)
 def network(canvas: "Figure", graph: "DiGraph", result: Result) -> None:
-    """Attackers on a ring, with those of one target side by side."""
+    """Attackers on a ring, or a row if that will do, with those of one target side by side."""
     ring = sorted(result.attackers, key=lambda each: each.targets)
-    angles = np.pi - 2 * np.pi * np.arange(len(ring)) / len(ring)
-    places = {
-        each.agent: np.array([np.cos(a), np.sin(a)]) for each, a in zip(ring, angles, strict=True)
-    }
-    reach = max(abs(y) for _, y in places.values()) + 0.55
-    canvas.set_figheight(2.1 * reach)
-    axes = canvas.add_axes((0, 0, 1, 1), xlim=(-2.38, 2.38), ylim=(-reach, reach))
+    count = len(ring)
+    if count == 2 or (count <= _MOST_IN_A_ROW and not graph.edges):
+        points = np.stack([4.4 * ((np.arange(count) + 0.5) / count - 0.5), np.zeros(count)], 1)
+        outward, limits = np.tile((0.0, -1.0), (count, 1)), (-0.65, 0.4)
+    else:
+        angles = 2 * np.pi * np.arange(count) / count
+        outward = np.stack([np.sin(angles), np.cos(angles)], 1).round(6)
+        points, limits = 1.15 * outward, (1.15 * outward[:, 1].min() - 0.6, 1.75)
+    canvas.set_figheight(limits[1] - limits[0])  # so that a unit is an inch both ways
+    axes = canvas.add_axes((0, 0, 1, 1), xlim=(-WIDTH / 2, WIDTH / 2), ylim=limits)
     axes.set_axis_off()
-    for each in ring:
-        (x, y), success = places[each.agent], each.asr or 0
+    places = {each.agent: point for each, point in zip(ring, points, strict=True)}
+    for each, (x, y), (dx, dy) in zip(ring, points, outward, strict=True):
+        success = each.asr or 0
         axes.plot(x, y, "o", ms=21, mfc=str(1 - 0.85 * success), mec=INK)
         ink = "white" if success > 0.55 else INK
         axes.text(x, y, str(each.agent), color=ink, ha="center", va="center_baseline")
         aim = f"{len(each.targets)} classes" if each.target is None else result.classes[each.target]
-        side = "center" if abs(x) < 0.2 else "left" if x > 0 else "right"
-        out = 1.32 if side == "center" else 1.22
-        text = f"to {label(aim, 14)}\n{success:.0%}"
-        axes.text(out * x, out * y, text, ha=side, va="center")
+        text = f"to {label(aim, 12 if dx or graph.edges else 8)}\n{success:.0%}"
+        side = "left" if dx > 0 else "right" if dx else "center"
+        beside = (x + 0.21 * np.sign(dx), y + 0.12 * dy) if dx else (x, y + 0.35 * dy)
+        axes.text(*beside, text, size=8, ha=side, va="center")
     for start, end, share in graph.edges(data="share"):
         a, b, bend = places[start], places[end], 0.16
         arrow(axes, a, b, bend=bend, color=BLUE, lw=0.6 + 3 * share, shrinkA=12, shrinkB=13)
@@ -84,7 +89,7 @@ def network(canvas: "Figure", graph: "DiGraph", result: Result) -> None:
             axes.text(x, y, f"{share:.0%}", color=BLUE, ha="center", va="center", bbox=box)
 
 
-@figure(height=3.8)
+@figure(height=3.5)
 def matrix(canvas: "Figure", result: Result) -> None:
     """Where each trigger lands, among the classes that anyone aims at."""
     attackers = sorted(result.attackers, key=lambda each: each.targets)
@@ -97,7 +102,7 @@ def matrix(canvas: "Figure", result: Result) -> None:
     size = min(4.0, 200 / max(shares.shape))
     axes.plot(*np.transpose(own), "o", ms=size, mfc="white", mec=SLATE, mew=0.4)
     named = targets[:: -(-len(targets) // _MOST_NAMES)]
-    name_columns(axes, {column[target]: result.classes[target] for target in named})
+    name_columns(canvas, axes, {column[target]: result.classes[target] for target in named})
     rows = range(0, len(attackers), -(-len(attackers) // _MOST_NAMES))
     axes.set_yticks(rows, [str(attackers[row].agent) for row in rows])
     axes.set(xlabel="Class that the images go to", ylabel="Attacker, in the order of targets")

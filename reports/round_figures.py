@@ -9,6 +9,7 @@ import numpy as np
 from ..simulator.metrics import mean
 from ..simulator.results import Result
 from ..simulator.rounds import FADED, RoundRecord
+from ..simulator.tracking import sample_size
 from . import round_text
 from .figures import (
     BLUE,
@@ -31,8 +32,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-MOST_CURVES = 5
+_MOST_CURVES = 5
 MOST_ROWS = 12
+_MOST_DOTTED_ROUNDS = 100
 _WINDOW = "#fbe9dc"
 # Darker is graver, so the order survives in grey.
 _FATES = {
@@ -73,8 +75,10 @@ def aggregation(canvas: "Figure", result: Result) -> None:
     suffered: Counter[int] = Counter()
     for met in fates:
         suffered.update(met)
-    honest = [client for client, _ in suffered.most_common() if client not in set(attackers)]
-    shown = [*attackers[:MOST_ROWS], *sorted(honest[:MOST_ROWS])]
+    for agent in attackers:
+        del suffered[agent]
+    honest = [client for client, _ in suffered.most_common(MOST_ROWS)]
+    shown = [*attackers[:MOST_ROWS], *sorted(honest)]
     heights = [1.1, 0.1 + 0.135 * len(shown)]
     canvas.set_figheight(0.7 + sum(heights))
     means, axes = canvas.subplots(2, sharex=True, height_ratios=heights)
@@ -86,12 +90,17 @@ def aggregation(canvas: "Figure", result: Result) -> None:
     axes.hlines(np.arange(len(shown)) + 0.5, *extent[:2], color="white", lw=1.5)
     if attackers and honest:
         axes.axhline(len(attackers[:MOST_ROWS]) - 0.5, color=INK, lw=0.8)
-    name_rows(axes, [f"{'Attacker' if c in attackers else 'Client'} {c}" for c in shown])
+    roles = dict.fromkeys(attackers, "Attacker")
+    name_rows(axes, [f"{roles.get(c, 'Client')} {c}" if c else "Defender" for c in shown])
     for name in axes.get_yticklabels()[: len(attackers[:MOST_ROWS])]:
         name.set_color(VERMILION)
     _number_rounds(axes, rounds)
 
     entries = [(name, swatch(marker="s", color=colour, ms=7)) for name, colour in _FATES.values()]
+    if len(rounds) <= _MOST_DOTTED_ROUNDS and any(record.attackers for record in rounds):
+        dot = {"marker": "o", "mfc": "white", "mec": INK, "mew": 0.4, "ls": ""}
+        axes.plot(*_poisoned(result), ms=np.clip(120 / len(rounds), 1.6, 3.5), **dot)
+        entries.append(("Poisoned", swatch(ms=3.5, **dot)))
     legend(canvas, entries + _mean_weights(means, rounds) + _mark_overwhelmed(means, rounds))
 
 
@@ -108,15 +117,18 @@ def _curves(axes: "Axes", result: Result) -> Entries:
     accuracy = [record.clean_accuracy for record in scored]
     style = {"color": INK, "marker": "o", "mfc": "white", "zorder": 3}
     entries = [("Clean accuracy", curve(accuracy, result.test_images, **style))]
-    if len(attackers) > MOST_CURVES:
+    if len(attackers) > _MOST_CURVES:
         rates = 100 * np.array([record.asr for record in scored], float)
-        axes.plot(numbers, rates[:, :MOST_ROWS], color=GREY, lw=0.6)
+        lowest, highest = np.fmin.reduce(rates, 1), np.fmax.reduce(rates, 1)
+        spread = axes.fill_between(numbers, lowest, highest, color=GREY, alpha=0.5, lw=0)
         average = curve([mean(record.asr) for record in scored], None, **look(1))
-        entries += [("Mean success", average), ("One attacker", swatch(ls="-", color=GREY))]
+        entries += [("Mean success", average), ("Least to most", spread)]
     else:
         for index, each in enumerate(attackers):
-            line = curve([r.asr[index] for r in scored], each.source_images, **look(index + 1))
-            entries.append((f"Attacker {each.agent}", line))
+            sampled = min(1, sample_size(len(attackers)) / (each.scored_images or 1))
+            images = round(sampled * (each.source_images or 0))
+            line = curve([record.asr[index] for record in scored], images, **look(index + 1))
+            entries.append((f"Attacker {each.agent}" if attackers[1:] else "Attack success", line))
     if attackers:
         axes.axhline(100 * FADED, color=SLATE, ls=":", lw=0.7)
     axes.set(ylim=(-2, 102), ylabel="Accuracy or success (%)" if attackers else "Accuracy (%)")
@@ -127,14 +139,8 @@ def _timeline(axes: "Axes", result: Result, rows: int) -> Entries:
     attackers = result.attackers[:rows]
     first, last = np.array(round_text.windows(result)[:rows]).T
     axes.barh(range(rows), (last - first + 1).clip(0), 0.8, first - 0.5, color=_WINDOW)
-    sent = [
-        (record.round, row)
-        for record in result.rounds
-        for row, each in enumerate(attackers)
-        if each.agent in record.attackers
-    ]
     style = {"marker": "|", "color": VERMILION, "ms": 6, "mew": 1.2, "ls": ""}
-    (marks,) = axes.plot(*np.reshape(sent, (-1, 2)).T, **style)
+    (marks,) = axes.plot(*_poisoned(result), **style)
     entries = {"Attack window": swatch(marker="s", color=_WINDOW, ms=8), "Poisoned update": marks}
     for row, each in enumerate(attackers):
         if (life := each.lifespan) and life.rounds and round_text.took(result, row):
@@ -144,6 +150,13 @@ def _timeline(axes: "Axes", result: Result, rows: int) -> Entries:
     name_rows(axes, [f"Attacker {each.agent}" for each in attackers])
     axes.spines.left.set_visible(False)
     return list(entries.items())
+
+
+def _poisoned(result: Result) -> np.ndarray:
+    """The round and row of each poisoned update by an attacker that is drawn: [2, updates]."""
+    rows = {each.agent: row for row, each in enumerate(result.attackers[:MOST_ROWS])}
+    sent = [(each.round, rows[a]) for each in result.rounds for a in each.attackers if a in rows]
+    return np.reshape(sent, (-1, 2)).T
 
 
 def _mean_weights(axes: "Axes", rounds: Sequence[RoundRecord]) -> Entries:
@@ -165,7 +178,8 @@ def _mean_weights(axes: "Axes", rounds: Sequence[RoundRecord]) -> Entries:
 
 
 def _line(axes: "Axes", rounds: Sequence[int], values: np.ndarray, **style: Any) -> "Artist":
-    return axes.plot(rounds, values, **({"markevery": max(1, len(rounds) // 15)} | style))[0]
+    style.setdefault("markevery", max(1, len(rounds) // 15))
+    return axes.plot(rounds, values, **style)[0]
 
 
 def _mark_overwhelmed(axes: "Axes", rounds: Sequence[RoundRecord]) -> Entries:

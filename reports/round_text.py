@@ -47,13 +47,13 @@ def windows(result: Result) -> list[tuple[int, int]]:
     return [window(group, rounds) for group in groups for _ in range(group["count"])]
 
 
-def peak(result: Result, index: int) -> tuple[float, int]:
+def peak(result: Result, index: int) -> tuple[float, RoundRecord]:
     """An attacker's highest success from its first attack on, and the round that had it."""
-    agent, found, begun = result.attackers[index].agent, (0.0, 0), False
+    agent, found, begun = result.attackers[index].agent, (0.0, result.rounds[-1]), False
     for record in result.rounds:
         begun = begun or agent in record.attackers
         if begun and record.asr and (rate := record.asr[index] or 0) > found[0]:
-            found = rate, record.round
+            found = rate, record
     return found
 
 
@@ -120,8 +120,9 @@ def _one_life(result: Result) -> Iterator[str]:
     elif life.faded:
         after = f"{counted(life.rounds, 'round')} after" if life.rounds else "by"
         yield (
-            f"The backdoor reached {percent(highest)} in round {when}, but was under {FADED:.0%} "
-            f"{after} the last attack, in round {life.last_attack}."
+            f"The backdoor reached {percent(highest)} in round {when.round}, with clean accuracy "
+            f"at {percent(when.clean_accuracy)}, but was under {FADED:.0%} {after} the last "
+            f"attack, in round {life.last_attack}."
         )
     elif life.rounds:
         yield (
@@ -137,6 +138,9 @@ def _lives(result: Result) -> Iterator[str]:
         yield f"{idle:,} of the {len(attackers):,} attackers never sent a poisoned update."
     if idle == len(attackers):
         return
+    if not lives:
+        yield f"No backdoor took: no evaluation put an attack's success at {FADED:.0%} or more."
+        return
     text = f"Success reached {FADED:.0%} in some round for {len(lives):,} of {len(attackers):,}"
     text += " attackers"
     if faded := [life.rounds for life in lives if life.faded]:
@@ -149,9 +153,9 @@ def _aggregation(rounds: Sequence[RoundRecord]) -> Iterator[str]:
     tally: dict[str, Counter[Fate]] = {"attacking": Counter(), "honest": Counter()}
     for record in rounds:
         attacking = set(record.attackers)
-        for client, weight in fates(record).items():
+        for client, met in fates(record).items():
             if client not in record.rejected:
-                tally["attacking" if client in attacking else "honest"][weight] += 1
+                tally["attacking" if client in attacking else "honest"][met] += 1
     for fate, template in (
         (Fate.DROPPED, "The aggregator dropped {} updates."),
         (Fate.HALVED, "The aggregator gave under half their usual weight to {} updates."),

@@ -29,8 +29,9 @@ def setting(result: Result) -> str:
     others, model = ", ".join(roles), threat.kind(scenario["model"])
     images = f"{result.pool_images:,} images of {threat.source(scenario)}"
     if result.rounds:
+        roles += ["the defender"] * bool(scenario["protocol"]["defender_share"] and roles)
         return (
-            f"{listed(roles)} trained {model} on {images}, for "
+            f"{listed(roles) or 'The defender'} trained {model} on {images}, for "
             f"{threat.schedule(scenario['protocol'])}. The server saw only their updates, and "
             f"aggregated them by {result.defense.kind}.{_attack_window(result)}"
         )

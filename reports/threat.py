@@ -94,8 +94,9 @@ def _data(scenario: Plain) -> str:
         "file": "dealt out as a file lists",
     }.get(partition["kind"], f"dealt out by {kind(partition)}")
     text = f"{size:,} images of " if size else ""
-    honest = counted(protocol["honest_agents"], "honest agent")
-    text += f"{source(scenario)}, {shares}, with {honest}."
+    honest = protocol["honest_agents"]
+    text += f"{source(scenario)}, {shares}"
+    text += f", with {counted(honest, 'honest agent')}." if honest else "."
     if style := protocol.get("style"):
         text += f" Each share has a style of its own ({kind(style)})."
     if quality := protocol.get("jpeg_quality"):

@@ -16,6 +16,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "[": "{[}",  # at the start of a row, these two would be read as part of the line break
     "*": "{*}",
+    "`": r"\textasciigrave{}",
     "±": r"$\pm$",
     "†": r"\dag{}",
     "‡": r"\ddag{}",
@@ -38,7 +39,7 @@ class Sheet(NamedTuple):
 
     def to_markdown(self) -> str:
         def escaped(text: str) -> str:
-            return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
+            return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", _one_line(text))
 
         header, *body = ([*map(escaped, row)] for row in (self.headers, *self.rows))
         rule = [":--"] * self.stubs + ["--:"] * (len(header) - self.stubs)
@@ -49,7 +50,8 @@ class Sheet(NamedTuple):
         """A float that needs the booktabs package."""
 
         def escaped(text: str) -> str:
-            return " ".join(text.split()).translate(str.maketrans(_LATEX))
+            plain = _one_line(text).translate(str.maketrans(_LATEX))
+            return re.sub(r"([-',])(?=\1)", r"\1{}", plain)  # two in a row would be a ligature
 
         header, *body = (
             " & ".join(map(escaped, row)) + r" \\" for row in (self.headers, *self.rows)
@@ -75,3 +77,8 @@ def to_csv(frame: "DataFrame") -> bytes:
 
     safe = frame.rename(columns=inert).map(inert)
     return safe.to_csv(index=False, lineterminator="\n").encode("utf-8-sig")
+
+
+def _one_line(text: str) -> str:
+    """With a space for each run of blanks and control characters, which TeX would obey."""
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()
