@@ -244,3 +244,13 @@ def test_classes_that_cannot_be_paired_are_refused():
         align(["a", "b"], (), 3)
     with pytest.raises(InputError, match="'dgo' is not among"):
         align(["cat", "dgo"], ["dog", "cat"], 2)
+
+
+def test_a_model_folder_may_not_choose_its_own_code():
+    pytest.importorskip("timm")
+    Path("sent").mkdir()
+    Path("trap.py").write_text("raise SystemExit", encoding="utf-8")
+    torch.save({"weight": torch.ones(2, 2)}, "sent/model.pth")
+    Path("sent/config.json").write_text('{"architecture": "trap.py:Mine"}', encoding="utf-8")
+    with pytest.raises(InputError, match="unknown timm model"):
+        open_checkpoint("sent")
