@@ -36,7 +36,7 @@ class Replayed:
         return self._capture(self._stream) if self._stream else self._record()
 
     def _record(self) -> Any:
-        if self._calls != _WARM_UP_CALLS + 1:  # too short to be worth it, or not repeatable
+        if self._calls != _WARM_UP_CALLS + 1 or not Tape.available():  # there is one attempt
             return self._step(*self._inputs)
         with Tape() as tape:
             results = self._step(*self._inputs)

@@ -1,22 +1,31 @@
 """A CPU's counterpart of a CUDA graph: the operations of one call, to be run again.
 
-A third of a small model's step goes to Python, autograd and autocast. A tape holds only the
-kernels that they ended up calling, so it gives the same bits for less. (`make_fx` would record
-every view as well, and takes seconds to import.)
+A third of a small model's step goes to Python, autograd and autocast, under a lock that keeps all
+other threads waiting. A tape holds only the kernels that they ended up calling, and TorchScript's
+interpreter runs it without that lock and to the same bits. Tracing cannot make one: it records no
+backward pass and no view of another type.
 """
 
-import operator
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, fx
+from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
+_script: Any = torch._C
+aten: Any = torch.ops.aten
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_FORMATS = [
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+]
+
+Value = Any
+"""A variable of the TorchScript graph."""
 
 
 class Tape(TorchDispatchMode):
@@ -24,71 +33,95 @@ class Tape(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._graph = graph = fx.Graph()
-        self._view = cache(lambda method, *args: graph.call_method(method, args))
-        self._constants: list[Any] = []
-        self._made: dict[UntypedStorage, tuple[fx.Node, Tensor]] = {}
+        self._graph = _script.Graph()
+        self._outside: list[Tensor] = []
+        self._made: dict[UntypedStorage, tuple[Value, Tensor]] = {}
         self._repeatable = True
 
+    @staticmethod
+    def available() -> bool:
+        """TorchScript is no longer developed. A torch without it trains the same, only slower."""
+        return hasattr(_script, "_create_function_from_graph")
+
     def player(self, results: Any) -> Callable[[], Any] | None:
-        """Runs the block again and gives its `results`. None if a value decided what ran."""
-        self._graph.output(tree_map_only(Tensor, self._node, results))
-        forward = fx.GraphModule({}, self._graph).forward
-        return torch.no_grad()(partial(forward, *self._constants)) if self._repeatable else None
+        """Runs the block again and gives its `results`. None if that cannot be done, as when a
+        value decided what ran."""
+        leaves, form = tree_flatten(results)
+        returned = [self._value(leaf) for leaf in leaves]
+        together = _script.TupleType([value.type() for value in returned])
+        self._graph.registerOutput(*self._node("prim::TupleConstruct", returned, [together]))
+        if not self._repeatable:
+            return None
+        function, outside = _script._create_function_from_graph("tape", self._graph), self._outside
+
+        def play() -> Any:
+            # The optimiser would not see which tensors share memory.
+            with torch.no_grad(), torch.jit.optimized_execution(False):
+                return tree_unflatten(function(*outside), form)
+
+        return play
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
         kwargs = kwargs or {}
         if op.is_view or torch.Tag.inplace_view in op.tags or op.__name__ == "_unsafe_view.default":
-            return op(*args, **kwargs)  # `_node` rebuilds any chain of views in one go
+            return op(*args, **kwargs)  # `_tensor` rebuilds any chain of views in one go
         self._repeatable &= _UNREPEATABLE.isdisjoint(op.tags)
-        nodes, named_nodes = tree_map_only(Tensor, self._node, (args, kwargs))
-        function, results = _call_quickest(op, args, kwargs)
-        call = (self._constant(function), *nodes)
-        node = self._graph.call_function(operator.call, call, named_nodes)
+        values, results = self._call(op, *args, **kwargs), op(*args, **kwargs)
         if not op._schema.is_mutable:
-            self._remember(results, node)
-        return results if op._schema.returns else None
+            self._remember(results if isinstance(results, tuple) else [results], values)
+        return results
 
-    def _remember(self, results: Any, node: fx.Node) -> None:
-        if isinstance(results, Tensor):
-            self._made[results.untyped_storage()] = node, results.detach()
-        elif isinstance(results, tuple | list):
-            for place, result in enumerate(results):
-                self._remember(result, self._graph.call_function(operator.getitem, (node, place)))
+    def _call(self, op: Any, /, *args: Any, **kwargs: Any) -> list[Value]:
+        formals = op._schema.arguments
+        rest = (kwargs.get(each.name, each.default_value) for each in formals[len(args) :])
+        inputs = list(map(self._value, (*args, *rest), (each.type for each in formals)))
+        return self._node(op._schema.name, inputs, [each.type for each in op._schema.returns])
 
-    def _node(self, tensor: Tensor) -> fx.Node:
+    def _remember(self, results: Sequence[Any], values: Sequence[Value]) -> None:
+        for result, value in zip(results, values, strict=False):
+            if isinstance(result, Tensor):
+                self._made[result.untyped_storage()] = value, result.detach()
+            elif isinstance(result, list):
+                types = [_script.TensorType.get()] * len(result)
+                self._remember(result, self._node("prim::ListUnpack", [value], types))
+
+    def _value(self, given: Any, formal: Any = None) -> Value:
+        if isinstance(given, _script.Value):
+            return given
+        if isinstance(given, Tensor):
+            return self._tensor(given)
+        if isinstance(given, list | tuple):
+            formal = formal.getElementType() if formal.kind() == "OptionalType" else formal
+            return self._node("prim::ListConstruct", list(map(self._value, given)), [formal])[0]
+        if isinstance(given, torch.memory_format):
+            given = _FORMATS.index(given)
+        elif isinstance(given, torch.Generator):
+            given, self._repeatable = None, False
+        return self._graph.insertConstant(given)
+
+    def _tensor(self, tensor: Tensor) -> Value:
         """Where a replay finds this tensor."""
         if tensor.untyped_storage() not in self._made:
-            return self._constant(tensor.detach())
-        node, made = self._made[tensor.untyped_storage()]
-        if tensor.dtype != made.dtype:
-            self._repeatable &= tensor.itemsize == made.itemsize
-            node = self._view("view", node, tensor.dtype)
-        if _geometry(tensor) != _geometry(made):
-            node = self._view("as_strided", node, *_geometry(tensor))
-        return node
+            self._outside.append(tensor.detach())
+            return self._graph.addInput().setType(_script.TensorType.get())
+        value, made = self._made[tensor.untyped_storage()]
+        if tensor.dtype == made.dtype and _geometry(tensor) == _geometry(made):
+            return value
+        offset, shape, strides = _geometry(tensor)
+        if tensor.dtype != made.dtype:  # TorchScript lacks `view(dtype)`
+            (blank,) = self._call(aten.empty.memory_format, [0], dtype=tensor.dtype)
+            (value,) = self._call(aten.set_.source_Tensor, blank, value)
+        return self._call(aten.as_strided.default, value, shape, strides, offset)[0]
 
-    def _constant(self, value: Any) -> fx.Node:
-        self._constants.append(value)
-        return self._graph.placeholder(f"constant_{len(self._constants)}")
+    def _node(self, kind: str, inputs: list[Value], types: list[Any]) -> list[Value]:
+        node = self._graph.insertNode(self._graph.create(kind, inputs, len(types)))
+        self._repeatable &= kind.startswith("prim::") or node.schema() != "(no schema)"
+        return [value.setType(each) for value, each in zip(node.outputs(), types, strict=True)]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping the compiler would import it
 
 
-def _call_quickest(op: Any, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any]:
-    """Call through torch's compiled bindings if they fit: they hold Python's lock far less."""
-    name = op.overloadpacket.__name__
-    if name == "_to_copy" and kwargs.keys() <= {"dtype", "device", "layout"}:
-        convert = operator.methodcaller("to", kwargs.get("dtype", args[0].dtype), copy=True)
-        return lambda tensor, **_: convert(tensor), convert(args[0])
-    for bindings in (torch._C._VariableFunctions, torch._C.TensorBase):
-        if function := getattr(bindings, name, None):
-            with suppress(TypeError):
-                return function, function(*args, **kwargs)
-    return op, op(*args, **kwargs)
-
-
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:
-    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()

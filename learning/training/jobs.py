@@ -80,7 +80,7 @@ class Epoch(Settings):
     def numbers(self) -> dict[str, float]:
         """Flat numbers, for a logger."""
         measured = self.model_dump(exclude={"job", "epoch", "images"}, exclude_none=True)
-        return {"epoch": self.epoch} | {f"{self.job}/{k}": v for k, v in measured.items()}
+        return {"epoch": self.epoch, **{f"{self.job}/{k}": v for k, v in measured.items()}}
 
 
 class Trained(Settings):

@@ -75,7 +75,7 @@ class LocalTrainer:
         if job.losses:  # they may hold this round's tensors
             step = self._new_step(training, batches.size, job.losses)
         else:
-            step = self._kept_step(training, batches.size)
+            step = self._kept_step(training, batches.size)  # pyright: ignore[reportArgumentType]
         step.optimizer.reset()
         step.take_totals()
         self._load(weights)

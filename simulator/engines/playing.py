@@ -28,7 +28,7 @@ def play_on(
     """Clients use the server's kind of device, and all of this machine's GPUs if `spread`."""
     device, played = cast.device, list[Played]()
     if engine == "local":
-        return play(cast, worker_devices(device, workers, spread=spread), on_record)
+        return play(cast, worker_devices(cast, workers, spread=spread), on_record)
     app = make_server_app(cast, device, on_record, played.append)
     if isinstance(engine, Ray):
         demand = Demand.of(engine, device.type if spread else str(device), workers)

@@ -24,6 +24,9 @@ from .grid import LocalGrid
 from .resuming import federate
 from .server import Server
 
+_CLIENTS_A_GPU = 4
+_SMALL_BATCH_PIXELS = 64 * 32 * 32
+
 
 class Played(NamedTuple):
     fitted: Fitted
@@ -38,15 +41,17 @@ def play(cast: Cast, devices: list[torch.device], on_epoch: OnRecord) -> Played:
     return played[0]
 
 
-def worker_devices(
-    device: torch.device, workers: int | None, *, spread: bool
-) -> list[torch.device]:
-    """One worker a core, or one a GPU: over all the GPUs if `spread`."""
+def worker_devices(cast: Cast, workers: int | None, *, spread: bool) -> list[torch.device]:
+    """One worker a core, or some on each GPU: on all the GPUs if `spread`."""
+    device, (_, height, width) = cast.device, cast.blueprint.shape
     if device.type == "cpu":
         return [device] * (workers or cores())
     gpus = range(torch.cuda.device_count() if spread else 0)
-    others = [torch.device("cuda", index) for index in gpus if index != device.index]
-    return list(islice(cycle([device, *others]), workers or 1 + len(others)))
+    devices = [device, *(torch.device("cuda", index) for index in gpus if index != device.index)]
+    # One client's small batches leave most of a GPU idle. Large ones might not fit side by side.
+    small = cast.scenario.training.batch_size * height * width <= _SMALL_BATCH_PIXELS
+    each = _CLIENTS_A_GPU if cast.federated and small else 1
+    return list(islice(cycle(devices), workers or each * len(devices)))
 
 
 def make_server_app(

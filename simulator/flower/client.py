@@ -24,6 +24,7 @@ from .messages import (
     Presence,
     Report,
     Summons,
+    encoder_of,
     from_records,
     to_records,
 )
@@ -69,7 +70,8 @@ def train_locally(message: Message, context: Context) -> Message:
     agent = cast.agents[_number(context)]
     with _blamed_on(f"{agent.name} failed in round {summons.briefing.round}"), torch_threads(1):
         update = session.workshop.update(agent, summons.briefing, device, session.watcher)
-    return Message(to_records(Report(agent=agent.number, update=update)), reply_to=message)
+    report = to_records(Report(agent=agent.number, update=update), encoder_of(message.content))
+    return Message(report, reply_to=message)
 
 
 @client_app.train()

@@ -55,7 +55,7 @@ class Federation:
         informed = any(group.tactic.reads_last_update for group in cast.scenario.attackers)
         briefing = Briefing(
             round=number,
-            weights=state.weights,
+            weights=state.weights.to(cast.device),
             last_update=state.last_update if informed and attackers else None,
             attackers=attackers,
             clients=len(counts),
@@ -69,7 +69,7 @@ class Federation:
             root = self._server.workshop.root_update(briefing, _ROOT_IMAGES, cast.device).change
         combined = combine(
             self.aggregator,
-            state.weights.to(cast.device),
+            briefing.weights,
             changes,
             layout=self._layout,
             counts=counts,

@@ -16,6 +16,8 @@ from ...learning.settings import Settings
 from ...learning.training import Job, Trained, Training, Update
 from ..scenario import Scenario
 
+Encoder = Callable[[Tensor], FlowerArray]
+
 
 class Call(Settings):
     """Asks an agent for its contribution, or for the model that it is to train."""
@@ -98,11 +100,21 @@ def to_array(tensor: Tensor) -> FlowerArray:
     return FlowerArray(values.dtype.str, values.shape, "bytes", values.tobytes())
 
 
+class Unsent(FlowerArray):
+    """For a message that stays in this process: the tensor need not even leave its GPU."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__("", tuple(tensor.shape), "tensor", b"")
+        self.tensor = tensor
+
+
 def from_array(array: FlowerArray) -> Tensor:
+    if isinstance(array, Unsent):
+        return array.tensor.clone()
     return torch.from_numpy(np.frombuffer(array.data, array.dtype).reshape(array.shape).copy())
 
 
-def sharing_encoder() -> Callable[[Tensor], FlowerArray]:
+def sharing_encoder() -> Encoder:
     """A `to_array` for the messages of one exchange, which encodes what they share only once."""
     known: dict[tuple[object, ...], FlowerArray] = {}
 
@@ -115,13 +127,21 @@ def sharing_encoder() -> Callable[[Tensor], FlowerArray]:
     return encode
 
 
-def to_records(value: Settings, encode: Callable[[Tensor], FlowerArray] = to_array) -> RecordDict:
+def to_records(value: Settings, encode: Encoder = to_array) -> RecordDict:
     text, tensors = pack(value)
-    arrays = {name: encode(tensor) for name, tensor in tensors.items()}
-    return RecordDict({"config": ConfigRecord({"json": text}), "arrays": ArrayRecord(arrays)})
+    arrays = ArrayRecord()  # its constructor would copy each array, and lose an unsent tensor
+    for name, tensor in tensors.items():
+        arrays[name] = encode(tensor)
+    return RecordDict({"config": ConfigRecord({"json": text}), "arrays": arrays})
 
 
 def from_records(form: type[S], records: RecordDict) -> S:
     arrays = records.array_records["arrays"]
     tensors = {name: from_array(array) for name, array in arrays.items()}
     return unpack(form, str(records.config_records["config"]["json"]), tensors)
+
+
+def encoder_of(records: RecordDict) -> Encoder:
+    """How to answer a message that was encoded like this."""
+    unsent = any(isinstance(array, Unsent) for array in records.array_records["arrays"].values())
+    return Unsent if unsent else to_array

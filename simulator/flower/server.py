@@ -15,17 +15,20 @@ from ...learning.packing import S, digest
 from ...learning.settings import Settings
 from ...learning.training import Epoch, Job, Trained, Update, Watcher
 from ..cast import Cast
+from .grid import LocalGrid
 from .messages import (
     Briefing,
     Call,
     Contribution,
     Delivery,
+    Encoder,
     Handover,
     Order,
     Presence,
     Report,
     RollCall,
     Summons,
+    Unsent,
     from_records,
     sharing_encoder,
     to_records,
@@ -71,7 +74,10 @@ class Server:
         # The largest shares go first, so that no worker is left alone with one at the end.
         order = sorted(clients, key=lambda client: -len(self.cast.agents[client].rows))
         kind, requests = f"{MessageType.TRAIN}.federated", [summons] * len(clients)
-        reports = self._exchange(kind, requests, Report, *(nodes[client] for client in order))
+        encode = Unsent if type(self._grid) is LocalGrid else None
+        reports = self._exchange(
+            kind, requests, Report, *(nodes[client] for client in order), encode=encode
+        )
         return {report.agent: report.update for report in reports}
 
     @property
@@ -138,12 +144,17 @@ class Server:
         return {reply.index: reply.trained for reply in replies if reply.trained is not None}
 
     def _exchange(
-        self, kind: str, requests: Sequence[Settings], form: type[S], *nodes: int
+        self,
+        kind: str,
+        requests: Sequence[Settings],
+        form: type[S],
+        *nodes: int,
+        encode: Encoder | None = None,
     ) -> list[S]:
         """Send the requests to these nodes, or all, in turn, and insist on an answer to each."""
         if not requests:
             return []
-        encode = sharing_encoder()
+        encode = encode or sharing_encoder()
         messages = [
             Message(to_records(request, encode), node, kind, group_id=str(self._round))
             for request, node in zip(requests, cycle(nodes or self._nodes))

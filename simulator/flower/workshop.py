@@ -15,6 +15,9 @@ from ...learning.training.local import LocalTrainer, Stage
 from ..cast import Agent, Cast
 from .messages import Briefing
 
+_MOST_BYTES_ON_GPU = 2**30
+"""A larger round waits in main memory, or the server would hold it twice as it gathers it."""
+
 
 class Workshop:
     def __init__(self, cast: Cast) -> None:
@@ -39,7 +42,7 @@ class Workshop:
                 return trainer(job, images, weights, scenario.training, **where)
 
             if not attacker:
-                return _on_cpu(train(Job()))
+                return _finished(train(Job()), briefing.clients)
             others = (self._cast.agents[number].attacker for number in briefing.attackers)
             turn = Turn(
                 number=briefing.round,
@@ -56,7 +59,7 @@ class Workshop:
                 ),
                 train=train,
             )
-            return _on_cpu(attacker.tactic.update(attacker, turn))
+            return _finished(attacker.tactic.update(attacker, turn), briefing.clients)
 
     def root_update(self, briefing: Briefing, size: int, device: torch.device) -> Update:
         """The server's own, on a few trusted images, in as many steps as the average client's."""
@@ -86,6 +89,11 @@ class Workshop:
         self._idle[device].append(trainer)
 
 
-def _on_cpu(update: Update) -> Update:
-    """Fetching it also waits for the GPU, after which the trainer is free for another worker."""
-    return update.replace(change=update.change.cpu())
+def _finished(update: Update, clients: int) -> Update:
+    """Wait for the GPU, after which the trainer is free for another worker."""
+    change = update.change
+    if change.nbytes * clients > _MOST_BYTES_ON_GPU:
+        return update.replace(change=change.cpu())
+    if change.is_cuda:
+        torch.cuda.current_stream(change.device).synchronize()
+    return update
