@@ -26,6 +26,8 @@ from .samples import stored
 
 
 class Data(Settings):
+    """Which images to train and test on, and how many."""
+
     source: str = "mnist-5k"
     """A dataset's name, or the path of an `.npz` file, an image folder or an IDX folder.
 

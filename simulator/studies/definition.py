@@ -26,6 +26,7 @@ class Layout(Settings):
     rows: Names = ()
     """Axes or tags. Any axis that is not named here or in `columns` is added to the rows."""
     columns: Names = ()
+    """Axes or tags. With none, one table has the values as its columns."""
     values: Names = ("asr", "triggered_accuracy", "clean_accuracy")
     """The measures to make a table and a figure of."""
     twin: bool = True
@@ -48,6 +49,8 @@ class Point(NamedTuple):
 
 
 class Study(Settings):
+    """One scenario over a grid of settings and seeds."""
+
     name: str = "study"
     """Names the default folder, `runs/<name>`. A file's is its own name."""
     base: Any = "demo"
@@ -61,6 +64,7 @@ class Study(Settings):
     override: Changes = {}
     """Changes made after the grid's, as `--set` makes them."""
     table: Layout = Layout()
+    """How the results are laid out. Changing it repeats no run."""
 
     @field_validator("grid", mode="before")
     @classmethod
