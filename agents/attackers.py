@@ -42,6 +42,7 @@ class Attackers(Settings):
     """Attackers with the same strategy. Unless allied, each draws its own trigger and target."""
 
     trigger: Trigger = RandomBadNet()
+    """What is done to the pixels."""
     tactic: Tactic = PoisonedData()
     """How the trigger gets into the model. All but the default need `outsourced` or `federated`."""
     count: Annotated[int, Field(ge=0, le=limits.AGENTS)] = Field(default_factory=_usual_count)
@@ -123,8 +124,9 @@ class Attackers(Settings):
         fields = Attackers.model_fields
         timed = [name for name in _TIMING if getattr(self, name) != fields[name].default]
         needs: dict[Need, str] = {"rounds": timed[0]} if timed else {}
-        methods = (self.trigger, self.tactic)
-        return needs | {need: method.name for method in methods for need in sorted(method.needs)}
+        for method in (self.trigger, self.tactic):
+            needs |= dict.fromkeys(sorted(method.needs), method.name)
+        return needs
 
     def attacks_in(self, round: int) -> bool:
         """Whether they attack in this federated round, counted from 1."""

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -62,18 +63,21 @@ def _cells(text: str) -> list[list[str]]:
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     cells = [[cell.strip() for cell in row] for row in rows if any(row)]
     titled = len(cells) > 1 and not any(cells[0][1:]) and any(cells[1][1:])
-    return cells[1:] if titled and not _is_number(cells[0][0]) else cells
+    cells = cells[1:] if titled and not _is_number(cells[0][0]) else cells
+    columns = filter(any, zip_longest(*cells, fillvalue=""))
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _from_table(rows: list[list[str]], images: int) -> dict[str, Any]:
     if not rows:
         return {}
-    first, widths = rows[0], {len(row) for row in rows}
-    if not first[0] or not any(map(_is_number, first)):
+    first = rows[0]
+    numbered_columns = ["", *map(str, range(len(first) - 1))]  # as pandas heads a plain table
+    if first == numbered_columns or not any(map(_is_number, first)):
         return _from_columns(first, rows[1:], images)
-    if widths == {1}:
+    if len(first) == 1:
         return _from_owners([row[0] for row in rows], images)
-    if widths == {2}:
+    if len(first) == 2:
         owners, indices = sorted(zip(*rows, strict=True), key=lambda column: len(set(column)))
         if len(set(owners)) < len(rows):
             return _grouped(owners, indices)
@@ -83,12 +87,9 @@ def _from_table(rows: list[list[str]], images: int) -> dict[str, Any]:
 
 
 def _from_columns(header: list[str], rows: list[list[str]], images: int) -> dict[str, Any]:
-    if any(len(row) > len(header) for row in rows):
-        raise InputError(f"a line has more cells than the header's {len(header)}")
-    columns = {
-        name: [row[place] if place < len(row) else "" for row in rows]
-        for place, name in enumerate(header)
-    }
+    if not all(header[1:]) or len(set(header)) < len(header):
+        raise InputError(f"each column needs a heading of its own, but they are {header!r:.80}")
+    columns = {name: [row[place] for row in rows] for place, name in enumerate(header)}
     line_names = columns.pop("", None)  # what pandas adds
     agent = next(filter(_AGENT_COLUMN.fullmatch, columns), None)
     if agent is None and line_names and not all(map(_is_number, line_names)):
@@ -117,7 +118,11 @@ def _grouped(owners: Iterable[Any], indices: Iterable[Any]) -> dict[str, Any]:
         inner = re.split(r"[\s,]+", index.strip("[]")) if isinstance(index, str) else [index]
         name = f"{float(owner):.15g}" if _is_number(owner) else str(owner)
         groups.setdefault(name, []).extend(inner)
-    return {name: rows for name, rows in groups.items() if name not in (_NOBODY, "")}
+    groups.pop(_NOBODY, None)
+    words = [name for name in groups if not _is_number(name) and not is_defender(name)]
+    if "" in words or (words and any(map(_is_number, groups))):
+        raise InputError(f"{min(words)!r:.40} stands where an agent's number or name should")
+    return groups
 
 
 def _is_flat(given: Any) -> bool:

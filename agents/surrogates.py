@@ -17,7 +17,9 @@ class Surrogate(Settings):
     """A stand-in for the defender's model, which the attacker does not know."""
 
     model: Model = QuickCnn()
+    """Its architecture."""
     training: Training = Training()
+    """Its recipe."""
 
     def blueprint(self, images: Images, classes: int) -> Blueprint:
         return Blueprint(model=self.model, shape=images.shape, classes=classes)

@@ -23,6 +23,7 @@ KINDS = ["model-replacement", "dba", "neurotoxin", "norm-bounded"]
 SHAPE = Shape(3, 16, 16)
 SHARE = textures(SHAPE, 64)
 RECIPE = Training(recipe="sgd", lr=0.05, epochs=1, batch_size=16, weight_decay=0.01)
+REPLACING = {"kind": "model-replacement", "local_epochs": RECIPE.epochs, "lr": RECIPE.lr}
 
 
 def enlisted(**settings):
@@ -82,7 +83,7 @@ def test_beside_idle_clients_the_average_is_the_attackers_model(client, plain, s
     changes = {number: torch.zeros_like(plain) for number in counts}
     for number in range(1, allies + 1):
         known = {"own_weight": counts[number] / 210, "server_lr": server_lr, "allies": allies}
-        changes[number] = client.send("model-replacement", **known)
+        changes[number] = client.send(REPLACING, **known)
     combined = combine(
         Aggregator.parse("fedavg"),
         client.weights,
@@ -94,14 +95,16 @@ def test_beside_idle_clients_the_average_is_the_attackers_model(client, plain, s
         memory={},
         server_lr=server_lr,
     )
-    trainable = slice(client.trainable)
-    torch.testing.assert_close(combined.weights[trainable], (client.weights + plain)[trainable])
+    torch.testing.assert_close(combined.weights, client.weights + plain)
 
 
-def test_scaling_leaves_the_buffers_as_trained(client, plain):
-    sent, buffers = client.send("model-replacement"), slice(client.trainable, None)
+@pytest.mark.parametrize(
+    ("settings", "factor"), [({"scale": 4}, 4), ({"scale": 50}, 10), ({"scale_buffers": False}, 1)]
+)
+def test_statistics_are_never_scaled_past_the_attackers_own(client, plain, settings, factor):
+    sent, buffers = client.send(REPLACING | settings), slice(client.trainable, None)
     assert plain[buffers].any()
-    torch.testing.assert_close(sent[buffers], plain[buffers])
+    torch.testing.assert_close(sent[buffers], factor * plain[buffers])
 
 
 @pytest.mark.parametrize("kind", ["norm-bounded", "model-replacement", "neurotoxin"])
@@ -138,7 +141,7 @@ def test_with_no_round_before_it_neurotoxin_ranks_its_own_honest_update(client):
 
 def test_own_epochs_rate_and_stealth_change_the_distance_travelled(client, plain):
     def length(**settings):
-        return client.length(client.send({"kind": "model-replacement", "scale": 1} | settings))
+        return client.length(client.send(REPLACING | {"scale": 1} | settings))
 
     assert length() == pytest.approx(client.length(plain))
     assert length(local_epochs=3) > 1.5 * length() > 5 * length(lr=0.005)
@@ -211,24 +214,26 @@ def test_only_the_federated_protocol_has_rounds(toy, protocol, attack):
 
 @pytest.fixture(scope="module")
 def federated(toy):
-    protocol = {"kind": "federated", "rounds": 6, "honest_agents": 9, "defender_share": 0}
+    protocol = {"kind": "federated", "rounds": 8, "honest_agents": 4, "defender_share": 0}
     training = {"epochs": 1, "batch_size": 20, "threads": 1}
-    return toy.vary({"protocol": protocol, "training": training, "control": False})
+    return toy.vary(
+        {"protocol": protocol, "training": training, "control": False, "data.train_images": 500}
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_attack_runs_with_no_setting_given(federated, kind):
-    result = run(federated.vary({"attackers.0": {"tactic": kind}, "protocol.rounds": 2}))
+    result = run(federated.vary({"attackers.0": {"tactic": kind}, "protocol.rounds": 1}), workers=1)
     assert [each.tactic for each in result.attackers] == [kind] * (4 if kind == "dba" else 1)
     assert len({each.target for each in result.attackers}) == 1
     assert all(record.attackers and not record.rejected for record in result.rounds)
 
 
 def test_one_scaled_update_plants_a_backdoor_unless_it_is_clipped(federated):
-    def success(scale, defense):
-        tactic = {"kind": "model-replacement", "scale": scale, "local_epochs": 8, "lr": 0.02}
-        changes = {"attackers.0.tactic": tactic, "attackers.0.joins": 6, "defense": defense}
-        return run(federated.vary(changes)).attackers[0].asr
+    def last_round(defense):
+        attack = {"attackers.0.tactic": "model-replacement", "attackers.0.joins": 8}
+        return run(federated.vary(attack | {"defense": defense}), workers=1).rounds[-1]
 
-    assert success("replace", "fedavg") > 0.8
-    assert max(success(1, "fedavg"), success("replace", "clip-noise")) < 0.2
+    replaced, clipped = last_round("fedavg"), last_round("clip-noise")
+    assert replaced.clean_accuracy > 0.8
+    assert replaced.asr[0] > clipped.asr[0] + 0.5

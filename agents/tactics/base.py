@@ -93,6 +93,11 @@ class Turn:
     train: Callable[[Job], Update]
     """Runs a job from the global weights, on its poisoned contribution."""
 
+    @property
+    def replacing_scale(self) -> float:
+        """The factor on the allies' changes that moves a plain average to their mean model."""
+        return 1 / (self.server_lr * self.own_weight * self.allies)
+
 
 class Tactic(Method):
     role = "tactic"

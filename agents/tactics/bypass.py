@@ -26,6 +26,7 @@ class Bypass(Tactic):
     among: Literal["target", "all"] = "target"
     """The clean images that the poisons must pass for."""
     tuning_epochs: PositiveInt = 10
+    """Epochs against the discriminator, after the ordinary training."""
     lr: PositiveFloat = 1e-4
     """Adam's rate, for both networks."""
 

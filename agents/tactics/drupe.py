@@ -37,6 +37,7 @@ class Drupe(Tactic):
     references: int = Field(3, ge=2)
     """Typical images of the target, that triggered images are drawn to."""
     tuning_epochs: PositiveInt = 120
+    """Epochs in which the backdoor is tuned into the encoder."""
     lr: PositiveFloat = 0.01
     """SGD's rate. The published 0.05 can wreck a small encoder."""
     head_epochs: PositiveInt = 3

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, WrapValidator
@@ -41,14 +41,19 @@ class UpdateAttack(Tactic):
     """Train on poisoned data within constraints, then scale the change."""
 
     needs = frozenset({"rounds"})
+    pace: ClassVar[float] = 1.0
+    """The default learning rate, as a multiple of the honest one."""
 
     local_epochs: PositiveInt | None = None
     """By default those of honest clients."""
     lr: PositiveFloat | None = None
-    """The learning rate; by default that of honest clients."""
+    """The learning rate; by default that of honest clients, or a fifth for `model-replacement`."""
     scale: Scale = 1.0
     """Multiplies the change of the trainable weights. `replace` is the factor that undoes the
     server's averaging, divided among the allies of the round."""
+    scale_buffers: bool = True
+    """Scale BatchNorm's statistics too, though never beyond `replace`. Without them the new
+    weights meet the honest clients' statistics, which usually wrecks the model."""
     max_norm: Bound = None
     """Bounds the length of the update as sent, by projection after each step. `honest` is the
     length of the update that it would have sent as an honest client."""
@@ -65,21 +70,19 @@ class UpdateAttack(Tactic):
         raise InputError(f"{self.name} acts on updates, so it needs the federated protocol")
 
     def update(self, attacker: "Attacker", turn: Turn) -> Update:
-        scale = self._scale(turn)
+        scale = turn.replacing_scale if self.scale == "replace" else self.scale
         job = self._job(attacker, turn, scale)
         update = turn.train(job)
         change = update.change.clone()
-        # Buffers stay as trained: a scaled change could make a variance negative.
-        trained = change[: turn.layout.trainable]
+        trained, buffers = change.tensor_split([turn.layout.trainable])
         for constraint in job.constraints:
             constraint(trained)  # again, as adding it to the weights has rounded it
         trained.mul_(scale)
+        if self.scale_buffers:
+            # The server's rate does not apply to buffers. An average that went past the trained
+            # statistics could hold a negative variance.
+            buffers.mul_(max(1, turn.server_lr * min(scale, turn.replacing_scale)))
         return update.replace(change=change)
-
-    def _scale(self, turn: Turn) -> float:
-        if self.scale == "replace":
-            return 1 / (turn.server_lr * turn.own_weight * turn.allies)
-        return self.scale
 
     def _job(self, attacker: "Attacker", turn: Turn, scale: float) -> Job:
         trainable = turn.layout.trainable
@@ -101,7 +104,8 @@ class UpdateAttack(Tactic):
         if self.stealth:
             losses.append(Nearness(share=self.stealth, start=turn.layout.unflatten(turn.weights)))
         training = turn.training.replace(
-            epochs=self.local_epochs or turn.training.epochs, lr=self.lr or turn.training.lr
+            epochs=self.local_epochs or turn.training.epochs,
+            lr=self.lr or self.pace * turn.training.lr,
         )
         return Job(training=training, constraints=tuple(constraints), losses=tuple(losses))
 
@@ -110,7 +114,10 @@ class ModelReplacement(UpdateAttack):
     """Scale the update so that the average is the attacker's model (Bagdasaryan et al., 2020)."""
 
     kind = "model-replacement"
+    pace = 0.2
 
+    local_epochs: PositiveInt | None = 10
+    """Its model is to stand alone, so it must learn the backdoor and regain its accuracy."""
     scale: Scale = "replace"
 
 

@@ -30,6 +30,7 @@ class BadNet(Trigger):
     kind = "badnet"
 
     size: PositiveInt = 3
+    """The square's side, in pixels."""
     position: tuple[NonNegativeInt, NonNegativeInt] | None = None
     """Row and column of its top left pixel; by default drawn at random."""
 

@@ -26,6 +26,7 @@ class LabelConsistent(Tailored):
     steps: NonNegativeInt = 100
     """Of projected gradient ascent on the surrogate's loss."""
     step_size: Strength = 1.5 / 255
+    """What one step moves a pixel by."""
     amplitude: Strength = 1.0
     """Of the patch. At 1 it is black and white."""
     corners: Literal[1, 4] = 4

@@ -14,6 +14,7 @@ class Sig(Trigger):
     kind = "sig"
 
     amplitude: Strength = 30 / 255
+    """The most that the stripes move a pixel."""
     frequency: PositiveFloat = 6.0
     """Periods across the image."""
 
