@@ -1,0 +1,162 @@
+"""A federated game played out in the simulator, a round at each step."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from ....learning.devices import torch_threads
+from ....learning.errors import InputError
+from ...cast import Cast
+from ...flower.apps import worker_devices
+from ...flower.client import client_app
+from ...flower.federation import Federation, State
+from ...flower.fitted import Fitted
+from ...flower.grid import LocalGrid
+from ...flower.server import Server
+from ...protocols import Federated
+from ...runs import judge, prepare
+from ...scenario import Audit, Scenario
+from ..definition import Game
+from ..tables import Profile
+from .base import Feedback
+from .simulated import SimulatedEnv
+
+_CASTS_KEPT = 16
+_FEDERATIONS_KEPT = 4  # each holds its clients' images and a model for each worker
+
+
+class RoundEnv(SimulatedEnv):
+    """An episode is one federated run, in which every player may change its strategy each round.
+
+    A step pays what the global model is then worth. The audit and the repair follow the last round.
+    """
+
+    attacker_signals = (*SimulatedEnv.attacker_signals, "took part")
+
+    def __init__(
+        self,
+        game: Game,
+        *,
+        device: str = "auto",
+        workers: int | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        super().__init__(game, 1, device, workers, render_mode)
+        self._scenario = lru_cache(None)(self._scenario_afresh)
+        self._cast = lru_cache(_CASTS_KEPT)(self._cast_afresh)
+        self._federation = lru_cache(_FEDERATIONS_KEPT)(self._federation_afresh)
+        self._opening = Profile(
+            (next(iter(game.attacker)),) * game.rivals, next(iter(game.defender))
+        )
+        self._seed, self._grid = self._seeds[0], None
+        self._check_strategies()
+        self.max_cycles = self._rounds = self._scenario(self._opening).federated.rounds
+        self._state: State | None = None
+        self._memories: dict[str, Mapping[str, Any]] = {}
+        self._planted: tuple[str, ...] = ()
+
+    @property
+    def _finished(self) -> bool:
+        return self._steps == self._rounds
+
+    def close(self) -> None:
+        self._federation.cache_clear()
+        self._cast.cache_clear()
+        self._grid = None
+
+    def _begin(self) -> None:
+        self._seed, self._state, self._memories, self._planted = self._draw_seed(), None, {}, ()
+
+    def _play(self, attacks: Sequence[str], defense: str) -> list[Feedback]:
+        profile = Profile(tuple(attacks), defense)
+        cast = self._cast(profile, self._seed)
+        seats = self._seats(range(len(attacks)), len(cast.attackers))
+        idle = [bool(agent.attacker and agent.attacker.abstains) for agent in cast.attackers]
+        # A backdoor outlives its poison, so one who pauses is scored on the trigger it last used.
+        self._planted = tuple(
+            before if all(idle[place] for place in places) else now
+            for now, before, places in zip(attacks, self._planted or attacks, seats, strict=True)
+        )
+        planted = Profile(self._planted, defense)
+        with torch_threads(cast.scenario.training.threads or 1):
+            federation = self._federation(profile, self._seed)
+            state = self._advance(federation, defense)
+            judged = self._cast(planted, self._seed, final=len(state.records) == self._rounds)
+            fitted = Fitted(
+                defended=federation.defended(state), history=(), rounds=state.records, seconds=0
+            )
+            self.result, _ = judge(judged, fitted, None)
+
+        facts, record = self.game.facts(planted, self.result), state.records[-1]
+        costs = zip(facts.attackers, idle, strict=True)
+        facts = facts.replace(attackers=[a.replace(poison=0) if free else a for a, free in costs])
+        present = [agent.number in record.clients for agent in cast.attackers]
+        attackers = [
+            Feedback(payoff, (*signals, fmean(present[place] for place in places)))
+            for (payoff, signals), places in zip(self._earnings(facts, seats), seats, strict=True)
+        ]
+        dropped = len(record.rejected) + list(record.influence.values()).count(0)
+        distrusted = dropped / max(1, len(record.clients))
+        return [*attackers, self._defense(facts, self.result, distrusted)]
+
+    def _advance(self, federation: Federation, defense: str) -> State:
+        """Each of the defender's rules remembers the rounds that it aggregated."""
+        state = self._state or federation.start()
+        self._state = federation.advance(state._replace(memory=self._memories.get(defense, {})))
+        self._memories[defense] = self._state.memory
+        return self._state
+
+    def _scenario_afresh(self, profile: Profile) -> Scenario:
+        """Each rival has a table of its own, so that its draws follow its seat and no other's."""
+        game = self.game
+        pure = [game.scenario(game.profile(name, profile.defender)) for name in profile.lineup]
+        scenario = pure[0].replace(control=False)
+        if not isinstance(scenario.protocol, Federated):
+            raise InputError(f"{profile} is not federated, so it has no rounds; use RunEnv")
+        if game.rivals > 1:
+            scenario = scenario.replace(attackers=[s.attackers[0].replace(count=1) for s in pure])
+        # Every step scores the model anyway.
+        protocol = scenario.federated.replace(evaluate_every=scenario.federated.rounds)
+        return scenario.replace(protocol=protocol)
+
+    def _cast_afresh(self, profile: Profile, seed: int, *, final: bool = False) -> Cast:
+        scenario = self._scenario(profile).replace(seed=seed)
+        if not final:
+            scenario = scenario.replace(audit=Audit(detectors=()), repair=None)
+        return prepare(scenario, self._device)
+
+    def _federation_afresh(self, profile: Profile, seed: int) -> Federation:
+        cast = self._cast(profile, seed)
+        cast.draw_stamps()
+        if self._grid is None:
+            spread = ":" not in str(self._device_name)
+            devices = worker_devices(cast, self._workers, spread=spread)
+            self._grid = LocalGrid(client_app, len(cast.agents), devices)
+        return Federation(Server(self._grid, cast, self._device))
+
+    def _check_strategies(self) -> None:
+        """Each must be able to take over a run that another began."""
+        game, (lineup, defense) = self.game, self._opening
+        first = self._cast(self._opening, self._seed, final=True)
+        others = {f"attacker.{a}": Profile((a,) * game.rivals, defense) for a in game.attacker}
+        others |= {f"defender.{name}": Profile(lineup, name) for name in game.defender}
+        for name, profile in others.items():
+            if change := _difference(first, self._cast(profile, self._seed, final=True)):
+                raise InputError(
+                    f"{name}: {change} cannot change between rounds, so all strategies must agree "
+                    "on that; RunEnv plays whole runs instead"
+                )
+
+
+def _difference(one: Cast, other: Cast) -> str | None:
+    if one.blueprint != other.blueprint:
+        return "the model"
+    if one.scenario.federated.rounds != other.scenario.federated.rounds:
+        return "the number of rounds"
+    if (len(one.agents), len(one.attackers)) != (len(other.agents), len(other.attackers)):
+        return "the count of attackers or honest agents"
+    pairs = zip(one.agents, other.agents, strict=True)
+    return None if all(torch.equal(a.rows, b.rows) for a, b in pairs) else "the shares of the data"
