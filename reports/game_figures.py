@@ -104,6 +104,7 @@ def responses(canvas: "Figure", result: GameResult, moves: Sequence[tuple[int, i
         style = {"color": _SIDES[player]["color"], "ls": _DASHES[player], "zorder": 2}
         style |= {"lw": 1.5} if start in sunk else {"lw": 0.7, "alpha": 0.8}
         bend = 0.55 / max(2.0, float(np.abs(ends[0] - ends[1]).max()))
+        bend *= min(1, (columns / 6 if player == "defender" else 4 / columns))
         arrow(axes, *ends, bend=bend, shrinkA=2, shrinkB=size / 2 + 1, **style)
     passed = {node for move in moves for node in move[:2]} - sunk
     axes.plot(*places(sorted(passed)).T, "o", color=SLATE, ms=3)
@@ -125,13 +126,14 @@ def attacker_payoffs(canvas: "Figure", table: PayoffTable) -> None:
 @figure(height=3.4)
 def replicator(canvas: "Figure", dynamics: Dynamics) -> None:
     times, panels = dynamics.times, canvas.subplots(2, sharex=True)
+    step = max(1, len(times) // 12)
     for axes, side in zip(panels, _SIDES, strict=True):
         shares = {name: 100 * np.array(each) for name, each in getattr(dynamics, side).items()}
         ranked = sorted(shares, key=lambda name: -shares[name].mean())
         if others := [shares[name] for name in ranked[MOST_CURVES:]]:
             axes.plot(times, np.sum(others, 0), color=GREY, ls="--")
         for index, name in enumerate(ranked[:MOST_CURVES]):
-            axes.plot(times, shares[name], markevery=(0.03 * index, 0.15), **look(index))
+            axes.plot(times, shares[name], markevery=(index * step // 5, step), **look(index))
         names = [f"{len(others)} others"] * bool(others) + ranked[:MOST_CURVES]
         beside = {"loc": "upper left", "bbox_to_anchor": (1.01, 1.05), "labelspacing": 0.3}
         axes.legend(axes.lines, [label(name, 20) for name in names], **beside)
@@ -164,7 +166,7 @@ def _heat(canvas: "Figure", table: PayoffTable, payoffs: np.ndarray, title: str)
     named = range(0, rows, -(-rows // _MOST_NAMES))
     axes.set_yticks(named, [_lineup(lineups[row], wraps=rows <= 12) for row in named])
     named = range(0, columns, -(-columns // 12))
-    name_columns(canvas, axes, {column: table.defenders[column] for column in named}, room=36)
+    name_columns(canvas, axes, {column: table.defenders[column] for column in named}, room=42)
     axes.set(xlabel="Defender", ylabel="Attackers")
     axes.spines[:].set_visible(True)
     return axes

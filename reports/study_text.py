@@ -30,7 +30,10 @@ def conclusion(result: StudyResult) -> list[str]:
     """What the first measure came to, how sure that is, and how the detectors did."""
     values = [value for value in result.table.values if estimate(result.runs, value)]
     means = list(_extremes(result, values[0])) if values else []
-    return [*means, *_detection(result), standing(result.runs)]
+    first, second = means, list(_detection(result))
+    if result.table.detection:
+        first, second = second, first
+    return [*first, *second, standing(result.runs)]
 
 
 def main_tallies(result: StudyResult) -> list[Tally]:
@@ -101,7 +104,8 @@ def _amount(amount: float | None, value: str) -> str:
 
 
 def _extremes(result: StudyResult, value: str) -> Iterator[str]:
-    names, title = (*result.table.rows, *result.table.columns), MEASURES[value].title
+    axes, title = (*result.table.rows, *result.table.columns), MEASURES[value].title
+    names = [axis for axis in axes if len(grouped(result.runs, [axis])) > 1]
     cells = [
         (found, describe({k: v for k, v in zip(names, labels, strict=True) if v != ""}), runs)
         for labels, runs in grouped(result.runs, names).items()
@@ -113,12 +117,17 @@ def _extremes(result: StudyResult, value: str) -> Iterator[str]:
     if least == most:
         yield f"{title} is {least}{f' in all {len(cells):,} cells' * (len(cells) > 1)}."
         return
-    yield f"{title} ranges from {least} ({at_low}) to {most} ({at_high})."
+    level = Counter(_amount(found.mean, value) for found, *_ in cells)
+    ends = (
+        f"{amount} ({place}{f', and {level[amount] - 1} more' * (level[amount] > 1)})"
+        for amount, place in ((least, at_low), (most, at_high))
+    )
+    yield f"{title} ranges from {' to '.join(ends)}."
     yield _certainty(low, high)
     # A ruined model would otherwise pass for the best defended one.
     first, second = (estimate(runs, "clean_accuracy") for runs in (lows, highs))
     if first and second and value != "clean_accuracy":
-        yield f"Their clean accuracies are {percent(first.mean)} and {percent(second.mean)}."
+        yield f"Clean accuracy in the two is {percent(first.mean)} and {percent(second.mean)}."
     if marks([*lows, *highs]):
         yield "Some of their runs are left out; see the marks in the table."
 
@@ -127,7 +136,7 @@ def _certainty(low: Estimate, high: Estimate) -> str:
     if low.margin is None or high.margin is None:
         return "With a single run in a cell, the seed alone may explain a gap."
     apart = low.mean + low.margin < high.mean - high.margin
-    return f"The 95% intervals of these two {'do not overlap' if apart else 'overlap'}."
+    return f"The 95% intervals of the two {'do not overlap' if apart else 'overlap'}."
 
 
 def _detection(result: StudyResult) -> Iterator[str]:

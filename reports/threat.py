@@ -75,7 +75,7 @@ def _statements(scenario: Plain) -> Iterator[tuple[str, str]]:
     if not groups:
         yield "Attackers", "None."
     elif form in _POWERS:
-        yield "They can", _POWERS[form]
+        yield "Attackers can", _POWERS[form]
     yield "Defense", _defense(scenario)
     if form in _SIGHT:
         own = f"{_share(protocol['defender_share'])} of the data, which it knows to be clean"

@@ -156,8 +156,8 @@ def test_an_ensembles_audit_says_each_thing_once():
 def test_a_study_concludes_with_its_extremes_and_how_sure_they_are():
     clear = study_text.conclusion(study({"none": [0.99, 1.0], "half": [0.5], "ours": [0.0, 0.01]}))
     assert clear[0] == "Attack success ranges from 0.5% (defense=ours) to 99.5% (defense=none)."
-    assert clear[1] == "The 95% intervals of these two do not overlap."
-    assert clear[2] == "Their clean accuracies are 50.1% and 74.9%."
+    assert clear[1] == "The 95% intervals of the two do not overlap."
+    assert clear[2] == "Clean accuracy in the two is 50.1% and 74.9%."
     assert "two overlap" in study_text.conclusion(study({"a": [0.2, 0.6], "b": [0.5, 0.9]}))[1]
     assert "single run" in study_text.conclusion(study({"a": [0.0], "b": [1.0]}))[1]
 
