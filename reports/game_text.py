@@ -116,7 +116,7 @@ def payoff_note(result: GameResult) -> str:
         note = "The payoffs are in payoffs.csv."
     if faults := sorted({cell.fault for cell in table.cells if cell.fault}):
         note += f" † includes models that were of no use ({', '.join(faults)})"
-        note += ", from which neither side earns anything." if result.utility else "."
+        note += ", which earn neither side anything." if result.utility else "."
     return f"{_size(table)}. {note}"
 
 

@@ -84,7 +84,7 @@ def test_an_ambiguous_number_is_never_guessed(text, separator):
         (PLAIN.replace("0.5,0.5", "0.5,1e999"), "line 4: defender_payoff should be a finite"),
         (PLAIN.replace("0.5,0.5", "0.5"), "line 4: defender_payoff is empty"),
         (PLAIN.replace("0.5,0.5", "0,5,0,5"), "line 4: it has more ',' separators"),
-        (PLAIN.replace("blend,none", ",none"), "line 4: attacker: a strategy needs a name"),
+        (PLAIN.replace("blend,none", ",none"), "line 4: attacker is empty"),
         (PLAIN.replace("blend,none", "b\x1b[2J,none"), "line 4: .* no control character"),
         (PLAIN.replace("0.9", "90%").replace("0.75", "75"), "line 5: .* has no % sign"),
         (

@@ -47,7 +47,7 @@ def _best_responses(table: PayoffTable, payoffs: Payoffs) -> BestResponses:
 def _replies(
     best: NDArray[np.bool_], against: Sequence[str], among: Sequence[str]
 ) -> dict[str, tuple[str, ...]]:
-    replies = (tuple(among[each] for each in np.flatnonzero(row)) for row in best)
+    replies = (tuple(among[each] for each in np.flatnonzero(row).tolist()) for row in best)
     return dict(zip(against, replies, strict=True))
 
 

@@ -39,6 +39,8 @@ Response = Annotated[dict[str, Any], BeforeValidator(_as_changes)]
 
 
 class Game(Settings):
+    """Named strategies for attackers and a defender, over one base scenario."""
+
     name: str = "game"
     """Names the default folder, `runs/<name>`. A file's is its own name."""
     base: Any = "demo"
@@ -54,6 +56,7 @@ class Game(Settings):
     rivals: PositiveInt = 1
     """With 2 or more, that many attackers each choose a strategy. With 1, they are one side."""
     utility: Utility = Utility()
+    """What a run is worth to each side."""
     search: Literal["full", "double-oracle"] = "full"
     """Measure every cell, or only those that one equilibrium needs."""
 
@@ -66,7 +69,7 @@ class Game(Settings):
             raise InputError("search: the double oracle is for two sides, not for rivals")
         for name, groups in self.attacker.items():
             check_name(name, rival=self.rivals > 1)
-            if self.rivals > 1 and (len(groups) > 1 or "count" in groups[0]):
+            if self.rivals > 1 and (len(groups) > 1 or any("count" in each for each in groups)):
                 raise InputError(f"attacker.{name}: a rival is one agent, with no count or groups")
         for name, changes in self.defender.items():
             check_name(name)

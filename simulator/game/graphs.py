@@ -39,7 +39,7 @@ def response_graph(table: PayoffTable) -> "DiGraph":
     return graph
 
 
-def sinks(table: PayoffTable) -> list[list[Profile]] | None:
+def sinks(table: PayoffTable) -> tuple[tuple[Profile, ...], ...] | None:
     """None if ties make the graph too large to build."""
     if any(count > MOST_ARROWS for count, _ in enumerate(arrows(table.means))):
         return None
@@ -48,7 +48,7 @@ def sinks(table: PayoffTable) -> list[list[Profile]] | None:
         table.profiles, response_graph(table).nodes.items(), strict=True
     ):
         found.setdefault(about["sink"], []).append(profile)
-    return [profiles for number, profiles in found.items() if number >= 0]
+    return tuple(tuple(profiles) for number, profiles in found.items() if number >= 0)
 
 
 def arrows(payoffs: Payoffs) -> Iterator[tuple[int, int, str, float]]:

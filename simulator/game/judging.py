@@ -53,7 +53,9 @@ class Judge:
     def solution(self, play: Play, recurs: Recurs | None = None) -> Solution:
         payoffs, (attackers, defenders) = self.means, self.names
         values, regrets = payoffs.values(play), payoffs.regrets(play)
-        members = () if play.lineup is None else payoffs.lineups.members[play.lineup]
+        members: list[int] = (
+            [] if play.lineup is None else payoffs.lineups.members[play.lineup].tolist()
+        )
         return Solution(
             attacker=dict(zip(attackers, play.attacker.tolist(), strict=True)),
             defender=dict(zip(defenders, play.defender.tolist(), strict=True)),

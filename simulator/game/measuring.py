@@ -22,6 +22,7 @@ class Measurer:
         if game.search == "full":
             runs = len(game.profiles) * len(game.seeds or [0])
             limits.check_limit(runs, limits.RUNS, "runs in the game")
+        limits.check_limit(len(game.seeds or [0]), limits.REPEATS, "seeds")
 
     def preview(self) -> Preview:
         """Of every cell, or for a double oracle, of the row and column that it starts with."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ...learning.errors import InputError
 from ...learning.files import read_text
 from .spreadsheets import Numbers, Row, read_rows
-from .tables import Cell, PayoffTable, Profile, check_name, check_size, profiles
+from .tables import Cell, PayoffTable, Profile, check_cells, check_name, check_size, profiles
 from .utility import Facts
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def read_table(path: str | Path) -> PayoffTable:
         rows = [row for row in rows if any(row.cells[name] for name in _REQUIRED[1:])]
         if not rows:
             raise InputError("it has a header and no payoffs")
+        check_cells(len(rows), len({row.cells.get("seed") for row in rows}))
         _check_percentages(rows)
         numbers = Numbers((row.cells[name] for row in rows for name in _PAYOFFS), separator)
         return _Reader(rows, numbers).table()
@@ -118,6 +119,10 @@ def _first_lines(rows: Sequence[Row], side: str) -> dict[str, int]:
     lines: dict[str, int] = {}
     for row in rows:
         if (name := _name(row, side)) not in lines:
+            if not name:
+                raise row.error(
+                    f"{side} is empty; fill in merged cells, and remove units and totals"
+                )
             try:
                 check_name(name)
             except InputError as error:

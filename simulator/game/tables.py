@@ -18,6 +18,7 @@ from .payoffs import Floats, Payoffs, lineups
 
 MOST_RIVALS = 30
 MOST_LINEUPS = 500
+MOST_CELLS = 200_000
 
 Fault = Literal["collapsed", "diverged", "inaccurate"]
 
@@ -65,6 +66,11 @@ class PayoffTable(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_size(len(self.attackers), len(self.defenders), self.rivals)
+        for name in self.attackers:
+            check_name(name, rival=self.rivals > 1)
+        for name in self.defenders:
+            check_name(name)
+        check_cells(len(self.cells), len(self.seeds))
         held = {(cell.profile, cell.seed) for cell in self.cells}
         for profile, seed in product(self.profiles, self.seeds):
             if (profile, seed) not in held:
@@ -181,6 +187,11 @@ def check_size(attackers: int, defenders: int, rivals: int) -> None:
     limits.check_limit(rivals, MOST_RIVALS, "rivals")
     lineup_count = comb(attackers + rivals - 1, rivals)
     limits.check_limit(lineup_count, MOST_LINEUPS, "lineups of the rivals' strategies")
+
+
+def check_cells(cells: int, seeds: int) -> None:
+    limits.check_limit(cells, MOST_CELLS, "rows of payoffs")
+    limits.check_limit(seeds, limits.REPEATS, "seeds")
 
 
 def check_name(name: str, *, rival: bool = False) -> None:

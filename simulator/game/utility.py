@@ -69,6 +69,8 @@ class Utility(Settings):
     """It pays this if it repairs the model."""
     false_alarm_cost: NonNegativeFloat = 0.0
     """It pays this if the audit names a class that nobody attacked."""
+    useless_penalty: NonNegativeFloat = 1.0
+    """It pays this for a model of no use, which would otherwise tie with a backdoored one."""
     min_accuracy: Fraction | None = None
     """A model with less clean accuracy is of no use, like one that collapsed. By default this is
     five points above chance, or twice chance if that is less."""
@@ -76,7 +78,7 @@ class Utility(Settings):
     def __call__(self, facts: Facts) -> Cell:
         """A useless model earns neither side anything, though both still pay their costs."""
         fault = self._fault(facts)
-        earned = defaultdict(list)
+        worth, earned = -self.useless_penalty if fault else self._worth(facts), defaultdict(list)
         for each in facts.attackers:
             cost = self.poison_cost * each.poison + self.caught_penalty * each.caught
             earned[each.strategy].append((0 if fault else self.success * each.success) - cost)
@@ -85,7 +87,7 @@ class Utility(Settings):
             defender=facts.defender,
             seed=facts.seed,
             attacker_payoffs={strategy: fmean(each) for strategy, each in earned.items()},
-            defender_payoff=(0 if fault else self._worth(facts)) - self._expenses(facts),
+            defender_payoff=worth - self._expenses(facts),
             fault=fault,
         )
 

@@ -71,8 +71,8 @@ def _between_sides(game: Payoffs) -> Equilibria:
             return Equilibria(plays, len(plays) == len(found))
     plays = _pure(game)
     if game.zero_sum:  # all its equilibria are worth the same, so one will do
-        plays = plays or list(_exact(game, [Play(*saddle(attacker)[:2])]))
-        if plays:
+        attack, defense, _ = saddle(attacker)
+        if plays := plays or list(_exact(game, [Play(attack, defense)])):
             return Equilibria(plays, False)
     ends = path_ends(attacker, defender)
     plays += _exact(game, islice(ends, _PIVOTS[0]))

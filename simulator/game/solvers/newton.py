@@ -22,8 +22,7 @@ def refined(game: Payoffs, play: Play) -> Play | None:
         if np.abs(error).max() < 1e-15 * len(error) or np.abs(mixes).max() > 10:
             break
         mixes[used] -= np.linalg.lstsq(system[kept][:, kept], error)[0][:-2]
-    found = _as_play(game, mixes)
-    return found if found and game.is_equilibrium(found) else None
+    return next(filter(game.is_equilibrium, filter(None, (_as_play(game, mixes), play))), None)
 
 
 def root_from(game: Payoffs, start: Play) -> Play | None:

@@ -52,7 +52,7 @@ class _Tableau:
 
     def __init__(self, constraints: Floats, first_slack: int, exact: bool) -> None:
         table = np.c_[constraints, np.ones(len(constraints))]
-        self._table: NDArray[Any] = np.frompyfunc(Fraction, 1, 1)(table) if exact else table
+        self._table: NDArray[Any] = np.vectorize(Fraction, [object])(table) if exact else table
         self._basis = first_slack + np.arange(len(table))
         self._tie_breakers = [-1, *self._basis.tolist()]
         self._least_pivot, self._tie = (0, 0) if exact else (1e-10, 1e-12)

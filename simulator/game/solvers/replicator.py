@@ -38,10 +38,10 @@ def replicate(payoffs: Payoffs) -> Course:
     # A cycle lingers by each corner in turn, where the shares hardly move but regret is high.
     late = (Play(attacks[i], defenses[i]) for i in range(-1, -_STEPS // 4, -_STEPS // 40))
     settled = all(max(game.regrets(play)) < _SETTLED for play in late)
-    outcome = Play(*(as_mix(path[-1] if settled else path.mean(0)) for path in paths))
+    attack, defense = (as_mix(path[-1] if settled else path.mean(0)) for path in paths)
     # Most happens early, so the kept steps are closest there.
     kept = np.unique((np.linspace(0, 1, _KEPT) ** 2 * _STEPS).round().astype(int))
-    return Course(kept * step, paths[0][kept], paths[1][kept], settled, outcome)
+    return Course(kept * step, paths[0][kept], paths[1][kept], settled, Play(attack, defense))
 
 
 def _shares(scores: Floats) -> Floats:
