@@ -1,6 +1,6 @@
 """A study and runs on a two-node Ray cluster on loopback, through the loss of workers and nodes.
 
-python benchmarks/ray_cluster.py [lossy_study] [equal_runs] [missing_data] [stopped_runs]
+python benchmarks/ray_cluster.py [lossy_study] [equal_runs] [missing_data] [stopped_run] [lost_nodes]
 
 Each node has a cache and a data folder of its own. It exits with 1 if a claim does not hold.
 """
@@ -40,13 +40,13 @@ def add(name, **more):
         num_cpus=1, resources={"TPU": 0}, include_dashboard=False, env_vars=own | more
     )
 
-cluster = Cluster()
+cluster, others = Cluster(), []
 add("head")
 for order in sys.stdin:
     if order == "add\\n":
-        second = add("second", TRAP=sys.argv[2])
+        others.append(add("second", TRAP=sys.argv[2]))
     else:
-        cluster.remove_node(second, allow_graceful=False)
+        cluster.remove_node(others.pop(0), allow_graceful=False)
     print("at", cluster.address, flush=True)
 """
 
@@ -64,7 +64,7 @@ class Trapped(BadNet):
 
 @contextmanager
 def cluster(trap: Path) -> Iterator[Order]:
-    """Yields a function that adds or removes the second node, and returns the head's address."""
+    """Yields a function that adds a node or removes the oldest, and returns the head's address."""
     with private_home() as (home, environment):
         command = [sys.executable, "-c", CLUSTER, str(home), str(trap)]
         environment["RAY_TMPDIR"] = environment["TMPDIR"] = str(home)
@@ -148,7 +148,7 @@ def missing_data(ray: Ray, trap: Path, order: Order) -> Claims:
     yield f"Data that the nodes lack is named ({cause[:60]})", "on node" in cause
 
 
-def stopped_runs(ray: Ray, trap: Path, order: Order) -> Claims:
+def stopped_run(ray: Ray, trap: Path, order: Order) -> Claims:
     caught = when_trapped(trap, lambda _: os.kill(os.getpid(), signal.SIGINT))
     stopped = raised(KeyboardInterrupt, lambda: run(BASE.replace(seed=7), engine=ray))
     since = time.monotonic()
@@ -157,15 +157,23 @@ def stopped_runs(ray: Ray, trap: Path, order: Order) -> Claims:
     waited = time.monotonic() - since
     yield f"Ctrl-C frees the cluster's workers ({waited:.1f} s)", bool(stopped) and waited < 5
 
+
+def lost_nodes(ray: Ray, trap: Path, order: Order) -> Claims:
+    caught = when_trapped(trap, lambda _: (order("add"), order("remove")))
+    same = run(BASE, engine=ray).model_sha256
+    os.environ["BACKFIRE_CACHE"] += "+"
+    yield "A run moves to a spare node", bool(caught) and same == run(BASE).model_sha256
+
     when_trapped(trap, lambda _: order("remove"))
     cause = raised(RuntimeError, lambda: run(BASE.replace(seed=8), engine=ray))
-    yield f"A run that loses a node says so ({cause})", "node" in cause
+    yield f"With none to spare it says so ({cause})", "node" in cause
     order("add")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (lossy_study, equal_runs, missing_data, stopped_runs)}
-    chosen, held = [parts[name] for name in sys.argv[1:] or parts], []
+    parts = (lossy_study, equal_runs, missing_data, stopped_run, lost_nodes)
+    named = {part.__name__: part for part in parts}
+    chosen, held = [named[name] for name in sys.argv[1:] or named], []
     with TemporaryDirectory() as scratch, chdir(scratch):
         os.environ.update(BACKFIRE_CACHE=f"{scratch}/cache", BACKFIRE_DATA=scratch)
         trap, started = Path(scratch, "trap"), time.monotonic()

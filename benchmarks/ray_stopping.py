@@ -1,9 +1,10 @@
 """Seconds from a signal until a command on a private Ray instance and all its processes are gone.
 
-python benchmarks/ray_stopping.py [--signals SIGINT SIGTERM SIGKILL] [--after 25] run
+python benchmarks/ray_stopping.py [--signals SIGINT SIGTERM SIGKILL] [--after 10] run
 python benchmarks/ray_stopping.py study demo-seeds
 
-The command is made to train for long, and gets each signal after so many seconds. POSIX only.
+The command is made to train for long, and gets each signal so many seconds after a worker has
+begun. POSIX only.
 """
 
 import argparse
@@ -29,6 +30,13 @@ def family(root: int) -> set[int]:
     return members
 
 
+def at_work(members: set[int]) -> bool:
+    """Ray names a worker's process after its task."""
+    pids = ",".join(map(str, members))
+    titles = subprocess.run(["ps", "-o", "args=", "-p", pids], capture_output=True).stdout
+    return b"ray::ClientAppActor.run" in titles or b"ray::call" in titles
+
+
 def scratch_folders() -> set[Path]:
     return {
         path.parent
@@ -41,13 +49,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", nargs="+")
     parser.add_argument("--signals", nargs="+", default=["SIGINT", "SIGTERM", "SIGKILL"])
-    parser.add_argument("--after", type=float, default=25)
+    parser.add_argument("--after", type=float, default=10)
     options = parser.parse_args()
     command = [sys.executable, "-m", "backfire.cli", *options.command, "--engine", "ray"]
     for name in options.signals:
         before = scratch_folders()
         with tempfile.TemporaryDirectory() as out:
             process = subprocess.Popen([*command, "--set", "training.epochs=9999", "--out", out])
+            while not at_work(family(process.pid)):
+                if process.poll() is not None:
+                    sys.exit("the command ended by itself")
+                time.sleep(0.5)
             time.sleep(options.after)
             members, sent = family(process.pid), time.monotonic()
             process.send_signal(getattr(signal, name))

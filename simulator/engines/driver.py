@@ -5,6 +5,7 @@ that Backfire is missing there.
 """
 
 import gc
+import logging
 import os
 import pickle
 import shutil
@@ -51,7 +52,7 @@ class Cluster:
     gpus: tuple[int, ...]
 
     def join(self, scratch: str, worker_environment: dict[str, str]) -> None:
-        quiet = {"include_dashboard": False, "log_to_driver": False}
+        quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
         if self.address:
             try:
                 ray.init(self.address, runtime_env={"env_vars": worker_environment}, **quiet)
@@ -168,6 +169,7 @@ class Simulation:
         from flwr.simulation import run_simulation
         from flwr.simulation.ray_transport import ray_actor
 
+        logging.getLogger("flwr").setLevel(logging.ERROR)
         # Flower would fill the whole cluster with workers, and then feed at most 32 of them.
         ray_actor.pool_size_from_resources = lambda _: self._workers
         vce_api.ThreadPoolExecutor = partial(ThreadPoolExecutor, self._workers)

@@ -40,7 +40,8 @@ class Driver:
 
     def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
         assert process.stdin and process.stdout
-        self._requests, self._answers, self._log = process.stdin, process.stdout, log
+        self._process, self._log = process, log
+        self._requests, self._answers = process.stdin, process.stdout
 
     def tell(self, *request: Any) -> None:
         with suppress(OSError):  # the answer, or its absence, says why
@@ -52,12 +53,16 @@ class Driver:
         try:
             status, value = pickle.load(self._answers)
         except (EOFError, pickle.UnpicklingError):
-            lines = self._log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
-            last_words = f", after writing: {lines[-1]}" if lines else ""
-            raise RuntimeError(f"the process that drives Ray died{last_words}") from None
+            raise RuntimeError(f"the process that drives Ray {self._end()}") from None
         if status != "done":
             raise (InputError if status == "refused" else RuntimeError)(value)
         return value
+
+    def _end(self) -> str:
+        if (status := self._process.wait()) < 0:
+            return f"was ended by {signal.Signals(-status).name}"
+        lines = self._log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+        return ": ".join([f"exited with {status}", *lines[-1:]])
 
 
 @contextmanager
@@ -67,10 +72,19 @@ def driving(demand: Demand, service: str, **options: Any) -> Iterator[Driver]:
         _check_reachable(demand.address)
     with private_home() as (home, environment):
         environment |= ONE_THREAD | _same_python()
-        if not demand.address:
+        if demand.address:
+            # Ray takes about 15 s to miss a node, and would spend every retry on it before that.
+            environment["RAY_task_actor_unavailable_retry_delay_base_ms"] = "10000"
+        else:
             environment |= _visible(demand.gpus) | {"TMPDIR": str(home)}
         # Run by path, since importing it through the package would import torch.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("driver.py")), str(home)]
+        command = [
+            sys.executable,
+            "-P",
+            "-Wignore",
+            str(Path(__file__).with_name("driver.py")),
+            str(home),
+        ]
         log, pipe = home / "driver.log", subprocess.PIPE
         with (
             log.open("wb") as errors,
