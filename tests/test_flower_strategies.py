@@ -113,7 +113,9 @@ def with_noiseless_dp(strategy):
         ),
     ],
 )
-def test_rules_agree_with_flowers_in_float64(rule, theirs, weighted):
+def test_rules_agree_with_flowers_in_float64(rule, theirs, weighted, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # Flower's Bulyan spends seconds on it
+
     def train(state, client):
         return trained(state, client), {} if weighted else {"num-examples": 1}
 
