@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..simulator.game import GameResult, Solution
 from ..simulator.game.solutions import played
 from .game_text import Numbers, share
-from .tables import Tile
+from .tables import Table, Tile
 
 _MOST_ROWS, _MOST_COLUMNS = 40, 12
 
@@ -56,6 +56,15 @@ def solutions(result: GameResult, most: int = 4) -> dict[str, Solution]:
         named["Replicator"] = result.dynamics.outcome
         named["Coalition"] = result.rivalry and result.rivalry.coalition
     return {name: each for name, each in named.items() if each}
+
+
+def mix_table(solution: Solution) -> Table:
+    rows = [
+        [side, name, share(chance)]
+        for side, mix in (("Attacker", solution.attacker), ("Defender", solution.defender))
+        for name, chance in played(mix).items()
+    ]
+    return Table(["Side", "Strategy", "Share of play"], rows)
 
 
 def grid(result: GameResult) -> dict[str, list[Square]]:

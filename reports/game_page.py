@@ -9,6 +9,9 @@ from . import game_figures, game_grid, game_text
 from .pages import write_page
 from .threat import threat_model
 
+# Past this, drawing would take longer than solving, so only the best responses are drawn.
+_MOST_CELLS = 1_000
+
 
 def write(result: GameResult, path: Path) -> None:
     base = result.settings and result.settings["base"]
@@ -26,6 +29,8 @@ def write(result: GameResult, path: Path) -> None:
         tiles=game_grid.tiles(result),
         grid=game_grid.grid(result),
         solutions=game_grid.solutions(result),
+        mix=game_grid.mix_table(result.equilibria[0]),
+        large=len(result.table.profiles) > _MOST_CELLS,
         threat=threat,
         base=base and tomli_w.dumps(base),
     )

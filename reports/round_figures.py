@@ -172,7 +172,7 @@ def _mean_weights(axes: "Axes", rounds: Sequence[RoundRecord]) -> Entries:
             style = {"color": BLUE, "marker": "o", "ms": 3 if len(rounds) <= 60 else 1.5} | style
             line = _line(axes, list(found), np.array(list(found.values()), float), lw=0.9, **style)
             entries.append(("Attacking updates" if attacks else "Honest updates", line))
-    top = max(1.1, axes.get_ylim()[1])
+    top = max(1.1, 1.06 * axes.get_ylim()[1])
     axes.set(ylabel="Mean weight", ylim=(-0.06 * top, top))
     return entries
 

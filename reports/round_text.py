@@ -64,7 +64,7 @@ def took(result: Result, index: int) -> bool:
 def lifespan(result: Result, index: int) -> str:
     """For a table: in rounds, with ≥ if the run ended first."""
     life = result.attackers[index].lifespan
-    if life is None or not took(result, index):
+    if life is None or not (life.faded or life.rounds) or not took(result, index):
         return MISSING
     return f"{'' if life.faded else '≥ '}{life.rounds:,}"
 
@@ -83,8 +83,8 @@ def sentences(result: Result) -> Iterator[str]:
             f"In {len(broken):,} of {counted(len(rounds), 'round')} the sample held more "
             f"attackers than the {span} that the rule assumes."
         )
-    for cause, count in Counter(record.skipped for record in rounds if record.skipped).items():
-        yield f"{counted(count, 'round')} left the model unchanged: {cause.removesuffix('.')}."
+    if causes := [record.skipped for record in rounds if record.skipped]:
+        yield f"{counted(len(causes), 'round')} left the model unchanged{_because(causes)}"
 
 
 def round_table(result: Result) -> Table:
@@ -163,5 +163,10 @@ def _aggregation(rounds: Sequence[RoundRecord]) -> Iterator[str]:
         if any(counts[fate] for counts in tally.values()):
             sides = [f"{n[fate]:,} of {n.total():,} {side}" for side, n in tally.items() if n]
             yield template.format(listed(sides))
-    for cause, count in Counter(c for record in rounds for c in record.rejected.values()).items():
-        yield f"The server rejected {counted(count, 'update')}: {cause.removesuffix('.')}."
+    if causes := [cause for record in rounds for cause in record.rejected.values()]:
+        yield f"The server rejected {counted(len(causes), 'update')}{_because(causes)}"
+
+
+def _because(causes: Sequence[str]) -> str:
+    (cause, _), *others = Counter(causes).most_common(2)
+    return f"{', the commonest cause being' * bool(others)}: {cause.removesuffix('.')}."
