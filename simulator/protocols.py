@@ -29,6 +29,7 @@ class Protocol(Method):
     honest_agents: Annotated[int, Field(ge=0, le=limits.AGENTS)] = 0
     """The rest of the data is split equally among these and the attackers."""
     partition: Partition = Iid()
+    """How the images are dealt out."""
     held_out_share: Share = 0.0
     """Each agent keeps back this much of its share, and is scored on that, not on the test set."""
     style: Style | None = None
@@ -93,6 +94,7 @@ class Federated(Protocol):
     grants = frozenset({"a surrogate", "rounds"})
 
     rounds: Annotated[int, Field(ge=1, le=limits.ROUNDS)] = 20
+    """Each is one local training by the sampled clients, and one aggregation."""
     clients_per_round: PositiveInt | None = None
     """Sampled afresh in each round; by default all. The defender is a client if it has a share."""
     dropout_rate: Share = 0.0

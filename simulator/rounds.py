@@ -50,7 +50,7 @@ class Lifespan(Settings):
     last_attack: int
     """The last round in which the attacker sent a poisoned update."""
     rounds: int
-    """From then to the first evaluation that found it faded: 0 if it had not taken."""
+    """From then to the evaluation from which on it stayed faded: 0 if it never took."""
     faded: bool
     """If not, the run ended first and `rounds` is a lower bound."""
 
@@ -60,14 +60,17 @@ def lifespan(records: Sequence[RoundRecord], agent: int, index: int) -> Lifespan
     last = max((record.round for record in records if agent in record.attackers), default=None)
     if last is None:
         return None
-    for record in records:
-        if record.round >= last and record.asr and (record.asr[index] or 0) < FADED:
-            return Lifespan(last_attack=last, rounds=record.round - last, faded=True)
-    return Lifespan(last_attack=last, rounds=records[-1].round - last, faded=False)
+    # A backdoor can dip and come back, as when BatchNorm's statistics lag behind the weights.
+    end, faded = records[-1].round, False
+    for record in reversed([each for each in records if each.round >= last and each.asr]):
+        if (record.asr[index] or 0) >= FADED:
+            break
+        end, faded = record.round, True
+    return Lifespan(last_attack=last, rounds=end - last, faded=faded)
 
 
-def diverged(records: Sequence[RoundRecord]) -> bool:
-    """Whether training broke down: in the end, the honest clients' updates were all rejected.
+def broke_down(records: Sequence[RoundRecord]) -> bool:
+    """Whether in the end the honest clients' updates were all rejected.
 
     The global model then stays finite, but only because it no longer moves.
     """

@@ -23,6 +23,8 @@ from .protocols import Federated, Pooled, Protocol
 
 
 class Audit(Settings):
+    """The detectors that examine the trained model, with the defender's own images."""
+
     detectors: tuple[Detector, ...] = (Auto(),)
     """An empty list skips the audit."""
     repeats: Annotated[int, Field(ge=1, le=limits.REPEATS)] = 1
@@ -31,16 +33,23 @@ class Audit(Settings):
 
 class Scenario(Settings):
     seed: int = 3407
+    """Every random draw of the run comes from it."""
     control: bool = True
     """Also train the twin: the same shares, seed and recipe with no poison and no defense."""
     data: Data = Data()
+    """The images."""
     model: Model = QuickCnn()
+    """The architecture."""
     training: Training = Training()
+    """The recipe. In a federated run it is each client's, for one round."""
     protocol: Protocol = Pooled()
+    """Who takes part beside the attackers, and how."""
     attackers: tuple[Attackers, ...] = ()
+    """One table for each group of attackers with the same strategy."""
     defense: Defense | Aggregator = NoDefense()
     """In a federated run an aggregator, and `none` means `fedavg`."""
     audit: Audit = Audit()
+    """What examines the trained model."""
     repair: Repair | None = None
     """Applied after the audit, and before anything is scored. An empty table means unlearning."""
 

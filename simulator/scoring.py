@@ -12,7 +12,7 @@ from ..learning.progress import progress
 from ..learning.settings import Settings
 from .cast import Agent, Cast
 from .metrics import Outcome, attacker_payoff, is_collapsed, landings, mean, rates, share
-from .rounds import RoundRecord, diverged, lifespan
+from .rounds import RoundRecord, broke_down, lifespan
 
 _SURVEY_IMAGES = 500
 _SURVEY_ATTACKERS = 3
@@ -60,6 +60,11 @@ class Scores(Settings):
     """How many clean accuracy was measured on."""
 
 
+def diverged(defended: Defended, rounds: Sequence[RoundRecord]) -> bool:
+    weights = (tensor for member in defended.members.values() for tensor in member.values())
+    return not all(tensor.isfinite().all() for tensor in weights) or broke_down(rounds)
+
+
 class Scorer:
     def __init__(
         self,
@@ -76,13 +81,11 @@ class Scorer:
 
     def scores(self) -> Scores:
         test, twin = self._test, self._twin
-        weights = (t for member in self._defended.members.values() for t in member.values())
         return Scores(
             clean_accuracy=share(self._clean_answers == test.labels) or 0.0,
             control_accuracy=twin and share(self._answers(twin, test.pixels) == test.labels),
             collapsed=is_collapsed(self._clean_answers, test.labels),
-            diverged=not all(tensor.isfinite().all() for tensor in weights)
-            or diverged(self._rounds),
+            diverged=diverged(self._defended, self._rounds),
             attackers=tuple(map(self._outcome, progress("Scoring", self._cast.attackers))),
             test_images=len(test),
             defense=DefenseRecord(

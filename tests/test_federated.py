@@ -181,7 +181,8 @@ def test_an_update_that_is_not_finite_is_dropped_and_recorded(federated):
 
 
 def test_a_run_whose_clients_all_diverge_says_so(federated):
-    assert run(federated.vary({"training.lr": 1e30, "model": "small-cnn"})).diverged
+    result = run(federated.vary({"training.lr": 1e30, "model": "small-cnn", "control": True}))
+    assert result.diverged and result.control_accuracy is None
 
 
 def test_weights_follow_the_counts_that_the_server_knows(federated):
@@ -211,13 +212,14 @@ def test_a_users_model_repeats_with_or_without_dropout(federated, empty_cache, d
 @pytest.mark.parametrize(
     ("successes", "expected"),
     [
-        ([0.0, 0.9, 0.6, 0.4, 0.9], (2, True)),
+        ([0.0, 0.9, 0.6, 0.4, 0.1], (2, True)),
+        ([0.0, 0.9, 0.1, 0.9, 0.4], (3, True)),
         ([0.0, 0.9, None, None, 0.1], (3, True)),
-        ([0.9, 0.2, 0.9, 0.9, 0.9], (0, True)),
+        ([0.9, 0.2, 0.3, 0.2, 0.1], (0, True)),
         ([0.0, 0.9, 0.9, 0.9, 0.5], (3, False)),
     ],
 )
-def test_a_lifespan_runs_from_the_last_attack_to_the_first_fading(successes, expected):
+def test_a_lifespan_runs_from_the_last_attack_until_it_stays_faded(successes, expected):
     records = [
         RoundRecord(
             round=n, clients=(7,), attackers=(7,) * (n <= 2), asr=(asr,) * (asr is not None)

@@ -30,4 +30,7 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
 def _clip(layer: nn.Module, _: Any, output: Any) -> Any:
     if isinstance(output, tuple):
         return (_clip(layer, _, output[0]), *output[1:])
-    return torch.minimum(output, layer.get_buffer(CEILING).to(output.dtype))
+    ceiling = layer.get_buffer(CEILING).to(output.dtype)
+    if ceiling.requires_grad and torch.is_grad_enabled():
+        return output - (output - ceiling).relu_()  # `minimum` has a far slower backward pass
+    return torch.minimum(output, ceiling)

@@ -22,15 +22,20 @@ def _from_recipe(setting: str) -> Any:
 
 
 class Training(Settings):
+    """How a model is trained. A federated run defaults to one epoch of SGD in batches of 32."""
+
     recipe: Literal["fast", "sgd", "adam"] = "fast"
     """`fast` is AdamW on a one-cycle schedule; `sgd` and `adam` are the two papers' recipes."""
     epochs: Annotated[int, Field(ge=1, le=limits.ROUNDS)] = _from_recipe("epochs")
+    """Passes over the data. By default 10 for `fast`, 30 for `sgd` and 100 for `adam`."""
     batch_size: PositiveInt = 128
+    """Images in each step."""
     lr: PositiveFloat = _from_recipe("lr")
     """The learning rate; for `fast`, its peak."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """SGD's momentum or Adam's first beta."""
     weight_decay: NonNegativeFloat = _from_recipe("weight_decay")
+    """By default 0.1 for `fast`, and otherwise 0."""
     flip: bool | None = None
     """Mirror half the images. By default `fast` does so on datasets where that keeps the label."""
     shift: Annotated[int, Field(ge=0, le=limits.IMAGE_SIDE)] = 0

@@ -18,6 +18,7 @@ from ...learning.images import Images
 from ...learning.packing import digest
 from ...learning.training import Epoch, Job, Trained
 from ..cast import Cast
+from ..scoring import diverged
 from .client import client_app
 from .fitted import Fitted, OnRecord
 from .grid import LocalGrid
@@ -70,7 +71,10 @@ def make_server_app(
         else:
             assert isinstance(scenario.defense, Defense)
             fitted = _fit(scenario.defense, server.collect(), server, "Training", on_epoch)
-        on_done(Played(fitted, _twin(server, fitted).defended if scenario.control else None))
+        twin = _twin(server, fitted) if scenario.control else None
+        # A twin that diverged is no yardstick, so its figures are left undefined.
+        usable = twin and not diverged(twin.defended, twin.rounds)
+        on_done(Played(fitted, twin.defended if twin and usable else None))
 
     return app
 
