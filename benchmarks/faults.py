@@ -68,7 +68,7 @@ def watch(event, arguments):
     changes = event == "os.rename" or event == "open" and "w" in (arguments[1] or "")
     if changes and os.path.abspath(str(arguments[0])).startswith(home):
         os.write(steps, b".")
-        if os.fstat(steps).st_size == step:
+        if 0 < step <= os.fstat(steps).st_size:
             kill = threading.Timer(delay, os.killpg, (0, signal.SIGKILL))
             kill.start() if delay else kill.run()
 

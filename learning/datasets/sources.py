@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -90,8 +91,14 @@ class Data(Settings):
 
 def _version(path: Path) -> int:
     """Tells an edited file or folder from the one in memory."""
-    stats = {file: file.stat() for file in (path, *path.rglob("*")) if file.is_file()}
-    return hash((path, *((file, stat.st_mtime_ns, stat.st_size) for file, stat in stats.items())))
+    # As plain strings: a study asks once a run, and pathlib takes much longer.
+    files = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
+    marks = []
+    for file in (str(path), *files):
+        with suppress(OSError):
+            stat = os.stat(file)  # noqa: PTH116
+            marks.append((file, stat.st_mtime_ns, stat.st_size))
+    return hash((path, *marks))
 
 
 @lru_cache(maxsize=1)
