@@ -1,7 +1,11 @@
 """One contract for every defense, then what is particular to each."""
 
+import warnings
+
 import pytest
 import torch
+from sklearn.cluster import KMeans
+from sklearn.decomposition import FastICA
 from torch import nn
 from wire import remote_process, wire_grid
 
@@ -30,6 +34,7 @@ from backfire.learning.seeds import CPU, generator
 from backfire.learning.training import train
 from backfire.simulator import run
 from backfire.simulator.cast import Cast
+from backfire.simulator.contracts import check_defense
 from backfire.simulator.flower import apps
 
 
@@ -47,11 +52,15 @@ def attacked(toy):
 
 
 @pytest.mark.parametrize("kind", Defense.built_in())
+def test_contract(kind, device):
+    check_defense(kind, shapes=[(1, 8, 12)], device=device)
+
+
+@pytest.mark.parametrize("kind", Defense.built_in())
 def test_a_defense_acts_and_gives_one_result_on_any_grid(
     kind, attacked, process, device, empty_cache, monkeypatch
 ):
     undefended, scenario = run(attacked), attacked.vary({"defense.kind": kind})
-    assert type(scenario.defense).parse(scenario.defense.model_dump()) == scenario.defense
     state = torch.get_rng_state()
     local = run(scenario, workers=3)
     assert torch.equal(torch.get_rng_state(), state)
@@ -157,6 +166,19 @@ def test_the_defender_stamps_only_its_own_images(defense, pool):
     assert kept_labels != defense.relabel
 
 
+@pytest.mark.parametrize("shape", [(300, 40), (60, 200)])
+def test_the_sanitisers_shortcuts_give_what_svd_and_ica_give(shape):
+    features = torch.randn(shape, generator=generator(0)).double()
+    features[:20] += 0.7
+    centred = features - features.mean(0)
+    top = torch.linalg.svd(centred, full_matrices=False).Vh[0]
+    torch.testing.assert_close(outlier_scores(features), (centred @ top).square())
+    with warnings.catch_warnings(action="ignore"):  # noise has no independent components to find
+        independent = FastICA(10, max_iter=20, random_state=0).fit_transform(features.numpy())
+    second = KMeans(2, n_init=10, random_state=0).fit_predict(independent) == 1
+    assert smaller_cluster(features, 10, seed=0).tolist() in (second.tolist(), (~second).tolist())
+
+
 def test_sanitisers_find_a_cluster_that_shows_in_the_last_feature_alone():
     features = torch.randn(200, 3, generator=generator(0))
     features[:20, -1] += 30
@@ -181,6 +203,8 @@ def test_features_are_what_the_last_layer_reads(pool):
     model, pixels = pool.blueprint.build(), pool.images.pixels[:3]
     features = penultimate_features(model, pixels)
     torch.testing.assert_close(model.network[-1](features), model(pixels.permute(0, 3, 1, 2) / 255))
+    rounded = penultimate_features(model, pixels, bf16=True)
+    torch.testing.assert_close(rounded, features, rtol=0, atol=0.03 * float(features.max()))
 
 
 def test_exclusionary_reclassification_rules():

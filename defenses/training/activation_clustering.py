@@ -1,4 +1,3 @@
-import warnings
 from typing import Literal
 
 import torch
@@ -9,7 +8,10 @@ from ...learning.inference import infer
 from ...learning.seeds import derive
 from ...learning.training import Job
 from .base import Pool, Train
-from .sanitiser import Sanitiser
+from .sanitiser import Sanitiser, principal_scores
+
+_LEAST_VARIANCE = 1e-10
+"""As a share of the main component's. Below it there is only rounding."""
 
 
 class ActivationClustering(Sanitiser):
@@ -59,20 +61,18 @@ class ActivationClustering(Sanitiser):
 
 
 def smaller_cluster(features: Tensor, components: int, seed: int) -> Tensor:
-    """A mask of the smaller of two k-means clusters; empty if the rows cannot be split."""
-    from sklearn.cluster import KMeans
-    from sklearn.decomposition import FastICA
-    from sklearn.exceptions import ConvergenceWarning
+    """A mask of the smaller of two k-means clusters; empty if the rows cannot be split.
 
-    centred = (features - features.mean(0)).double()
-    components = min(components, int(torch.linalg.matrix_rank(centred, rtol=1e-5)))
-    if not components:
+    The paper clusters independent components. They are a rotation of the whitened principal ones,
+    and k-means ignores rotations, so the clusters are the same without the search for it.
+    """
+    from sklearn.cluster import KMeans
+
+    scores, squares = principal_scores(features, components)
+    varying = squares > _LEAST_VARIANCE * squares[-1]
+    if not varying.any():
         return torch.zeros(len(features), dtype=torch.bool)
-    with warnings.catch_warnings():
-        # Unconverged, ICA is still a rotation of the whitened data, and k-means ignores rotations.
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        varying = centred[:, centred.any(0)].numpy()
-        reduced = FastICA(components, random_state=seed).fit_transform(varying)
+    whitened = (scores / squares.sqrt())[:, varying]
     means = KMeans(2, n_init=10, random_state=seed)  # pyright: ignore[reportArgumentType]
-    second = torch.from_numpy(means.fit_predict(reduced)).bool()
+    second = torch.from_numpy(means.fit_predict(whitened.numpy())).bool()
     return second if 2 * second.sum() <= len(second) else ~second

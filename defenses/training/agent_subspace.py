@@ -30,6 +30,7 @@ class AgentSubspace(Defense):
     beta: float = 0.05
     """The weight of the penalty. A negative one pushes the endpoints apart."""
     inference: Literal["centre", "ensemble"] = "centre"
+    """Answer with the endpoints' mean weights, or average the answers of points between them."""
     samples: PositiveInt = 1000
     """Points that the ensemble draws, uniformly, from the simplex."""
     endpoint_data: Literal["others", "own"] = "others"

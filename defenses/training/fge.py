@@ -19,6 +19,7 @@ class Fge(Defense):
     snapshots: PositiveInt | None = None
     """By default, as many as there are agents beside the defender."""
     cycle_epochs: Annotated[int, Field(gt=0, multiple_of=2)] = 2
+    """Epochs between snapshots: an even number."""
     high_rate: PositiveFloat | None = None
     """By default the recipe's rate times 5 for `sgd`, 1 for `adam` and 0.5 for `fast`."""
     low_rate: PositiveFloat | None = None

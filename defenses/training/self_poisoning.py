@@ -19,6 +19,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 class _SelfPoisoning(Defense):
     triggers: PositiveInt = 1
     trigger: Trigger = RandomBadNet()
+    """The family that each of its triggers is drawn from."""
     share: Share = 1.0
     poison_rate: Share = 1.0
     relabel: bool = False
@@ -77,6 +78,7 @@ class AdversarialTraining(_SelfPoisoning):
     kind = "adversarial-training"
 
     triggers: PositiveInt = 20
+    """Triggers that the defender draws. There are fewer if the stamped images do not go round."""
     trigger: Trigger = RandomBadNet(rate=0.4)
     share: Share = 0.5
     """The part of the defender's data that is divided among the triggers."""

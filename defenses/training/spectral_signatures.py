@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...learning.settings import Fraction
 from .base import Pool, Train
-from .sanitiser import Sanitiser
+from .sanitiser import Sanitiser, principal_scores
 
 _DROPPED_PER_AGENT = 5
 _SAFETY_FACTOR = 1.5
@@ -15,6 +15,7 @@ class SpectralSignatures(Sanitiser):
     """Drop each class's outliers along its features' main direction (Tran et al., 2018)."""
 
     kind = "spectral-signatures"
+    bears_rounding = True
 
     budget: Literal["paper", "original"] = "paper"
     """From each class, `paper` drops 5 images an agent; `original`, 1.5 times the expected poison.
@@ -25,10 +26,10 @@ class SpectralSignatures(Sanitiser):
     """The share of a class that the `original` budget takes to be poisoned."""
 
     def suspects(self, features: Tensor, classes: list[Tensor], pool: Pool, train: Train) -> Tensor:
-        dropped = []
+        dropped, agents = [], max(1, len(pool.agents()))
         for rows in classes:
             if self.budget == "paper":
-                count = _DROPPED_PER_AGENT * max(1, len(pool.agents()))
+                count = _DROPPED_PER_AGENT * agents
             else:
                 count = round(_SAFETY_FACTOR * self.expected_poison * len(rows))
             worst = outlier_scores(features[rows]).topk(min(count, len(rows) // 2))
@@ -38,6 +39,4 @@ class SpectralSignatures(Sanitiser):
 
 def outlier_scores(features: Tensor) -> Tensor:
     """Each row's squared distance from the mean along the top singular vector."""
-    centred = (features - features.mean(0)).double()
-    direction = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -1]
-    return (centred @ direction).square()
+    return principal_scores(features, 1)[0][:, 0].square()
