@@ -24,26 +24,29 @@ class Adam:
         """One step on a loss, or on the sum of several that need not be in memory together."""
         for loss in [losses] if isinstance(losses, Tensor) else losses:
             loss.backward(inputs=self._parameters)
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        with torch.no_grad():
-            adam(
-                self._parameters,
-                gradients,
-                self._means,
-                self._squares,
-                [],
-                self._steps,
-                fused=True,
-                amsgrad=False,
-                beta1=self._betas[0],
-                beta2=self._betas[1],
-                lr=self.rate,
-                weight_decay=0.0,
-                eps=1e-8,
-                maximize=False,
-            )
+        self.step([p.grad for p in self._parameters if p.grad is not None])
         for parameter in self._parameters:
             parameter.grad = None
+
+    @torch.no_grad()
+    def step(self, gradients: list[Tensor]) -> None:
+        """One step, given each parameter's gradient in that parameter's memory layout."""
+        adam(
+            self._parameters,
+            gradients,
+            self._means,
+            self._squares,
+            [],
+            self._steps,
+            fused=True,
+            amsgrad=False,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
+            lr=self.rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )
 
 
 def squash(angles: Tensor) -> Tensor:

@@ -57,10 +57,11 @@ class Cso:
         """
         cosines = _unit(features.float()) @ self._references.T
         cosines = cosines.relu() if self._rectify else cosines
+        counts = self._counts.index_select(0, targets)  # a tape cannot replay plain indexing
         if self._paired and starts is not None:
-            partners = self._firsts[targets] + starts % self._counts[targets]
+            partners = self._firsts.index_select(0, targets) + starts % counts
             return cosines.gather(1, partners[:, None])[:, 0]
-        return (cosines * (self._labels == targets[:, None])).sum(1) / self._counts[targets]
+        return (cosines * (self._labels == targets[:, None])).sum(1) / counts
 
 
 def mask_losses(probe: Probe, angles: Tensor, features: Tensor, labels: Tensor) -> Iterator[Tensor]:

@@ -44,7 +44,7 @@ class Search(Detector):
         size = self.batch_size or _batch_size(case.model, example)
         speed_up = partial(accelerated, case.model, example, bf16=self.precision == "auto")
         if not isinstance(self, WithCso):
-            return Objective(speed_up(), loss, size)
+            return Objective(speed_up(fold=not case.layer), loss, size)
         layer = self.layer or case.layer
         if layer:
             Probe(case.model, example, layer)  # a wrong name is refused in the model's own terms
@@ -97,7 +97,7 @@ def _run_on_gpu(step: Step, batch: State, steps: int, case: Case) -> None:
         for key, new in changes.items():
             batch[key].copy_(new)
 
-    run = Replayed(advance, batch["done"].device) if _is_static(case.model) else advance
+    run = Replayed(advance, batch["done"].device) if is_static(case.model) else advance
     while 2 * batch["done"].sum() < len(batch["done"]) and not case.out_of_time:
         for _ in range(_GPU_STEPS_BETWEEN_CHECKS):
             run()
@@ -108,7 +108,7 @@ def _changes(step: Step, batch: State, steps: int) -> State:
     return changes | {"step": taken, "done": changes.get("done", batch["done"]) | (taken >= steps)}
 
 
-def _is_static(model: nn.Module) -> bool:
+def is_static(model: nn.Module) -> bool:
     """Whether its layers are known to run as a CUDA graph. A stranger's may consult the host."""
     known = ("torch.nn.", "torchvision.", "backfire.learning.")
     return all(type(layer).__module__.startswith(known) for layer in model.modules())

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor, nn
 
+from ....learning.graphs import Replayed
 from ....learning.images import take, to_float
 from ..adam import Adam
 from ..objective import Objective
@@ -73,6 +74,8 @@ class Inversion:
     objective: Objective
     rng: Generator
     out_of_time: Callable[[], bool]
+    replays: bool
+    """Whether a step's passes are recorded once and replayed. Only a GPU gains by it."""
 
     def trials(self, targets: Sequence[int]) -> list[Trial]:
         """Each target's trials, in two rounds: a scout picks the source class for a pair patch."""
@@ -103,16 +106,26 @@ class Inversion:
             [labels != target if s is None else labels == s for _, target, s, _ in problems]
         )
         optimizer = Adam([colours, places], _COLOUR_RATE, betas=(0.8, 0.95))
+
+        def gradients(*now: Tensor) -> list[Tensor]:
+            colours, places = (each.detach().requires_grad_() for each in now[:2])
+            shares, rows, penalties = now[2:]
+            drawn = to_float(take(self.bench.searched.pixels, rows.flatten()))
+            triggers = _triggers(colours, places, shares, local)
+            images = triggers.stamp_each(drawn.unflatten(0, rows.shape))
+            upstream = self.objective(images, targets, penalties).gradient
+            slopes = torch.autograd.grad(images, (colours, places), upstream)
+            return [torch.empty_like(like).copy_(s) for like, s in zip(now, slopes, strict=False)]
+
+        read = Replayed(gradients, device) if self.replays else gradients
         for step in range(steps):
             if self.out_of_time():
                 raise OutOfTimeError
             done = step / steps
             shares = last * (first / last) ** max(0, 1 - done / _SHRINKING)
-            triggers = _triggers(colours, places, shares, local)
-            images = triggers.stamp_each(self._draw(eligible))
-            reading = self.objective(images, targets, early if done < 0.5 else late)
+            rows, penalties = self._draw(eligible), early if done < 0.5 else late
             optimizer.rate = _COLOUR_RATE * min(1, 3 * (1 - done))
-            optimizer.minimise((images * reading.gradient).sum())
+            optimizer.step(read(colours.detach(), places.detach(), shares, rows, penalties))
             colours.detach().clamp_(0, 1)
         colours, places = colours.detach(), places.detach()
         triggers = _triggers(colours, places, last, local)
@@ -124,11 +137,10 @@ class Inversion:
         return colours, colours.new_zeros(1, min(shape.height, _GRID), min(shape.width, _GRID))
 
     def _draw(self, eligible: Tensor) -> Tensor:
-        """[problems, images, C, H, W], each problem's from its own eligible rows."""
+        """[problems, images]: some of each problem's eligible rows."""
         lots = torch.rand(eligible.shape, generator=self.rng, device=self.rng.device) + eligible
         rows = lots.topk(min(_IMAGES_A_STEP, lots.shape[1])).indices
-        rows = rows.where(eligible.gather(1, rows), rows[:, :1])  # repeats, if they are too few
-        return to_float(take(self.bench.searched.pixels, rows.flatten())).unflatten(0, rows.shape)
+        return rows.where(eligible.gather(1, rows), rows[:, :1])  # repeats, if they are too few
 
 
 def _triggers(colours: Tensor, places: Tensor, shares: Tensor, local: Tensor) -> Trigger:

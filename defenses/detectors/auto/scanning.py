@@ -12,6 +12,7 @@ from ..base import Case
 from ..cso import Cso
 from ..objective import Objective
 from ..probe import Probe
+from ..search import is_static
 from .bench import Bench, Trial
 from .inversion import IMAGES_A_CLASS, Inversion, OutOfTimeError
 from .screens import screen
@@ -29,7 +30,8 @@ def scan(
     if case.out_of_time:
         return trials
     objective = _with_cso(objective, bench, penalty, case.layer) if penalty else objective
-    inversion = Inversion(bench, objective, rng, lambda: case.out_of_time)
+    replays = rng.device.type == "cuda" and is_static(case.model)
+    inversion = Inversion(bench, objective, rng, lambda: case.out_of_time, replays)
     together = min(max(1, objective.batch_size // IMAGES_A_CLASS), _MOST_SIDE_BY_SIDE)
     with suppress(OutOfTimeError):
         for targets in progress("auto", torch.arange(case.classes).split(together)):
