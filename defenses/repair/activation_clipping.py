@@ -38,12 +38,15 @@ class ActivationClipping(Repair):
     layers: PositiveInt = 3
     """Places to clip: the stem, then the end of each stage in turn."""
     images_per_class: PositiveInt = 50
+    """Correctly classified clean images of each class that it may use."""
     start: PositiveFloat = 8.0
     """The first value of every ceiling."""
     penalty: PositiveFloat = 0.5
     """The first weight of the ceilings' norms against the change in the logits."""
     steps: PositiveInt = 150
+    """Steps of the search for the ceilings."""
     lr: PositiveFloat = 0.1
+    """Adam's learning rate."""
     least_accuracy: Fraction = 0.8
     """Ceilings that get less of a batch right are not kept; 0 is the paper's rule."""
 

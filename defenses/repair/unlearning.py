@@ -35,6 +35,7 @@ class Unlearning(Repair):
     needs_trigger = True
 
     steps: PositiveInt = 125
+    """Steps of fine-tuning."""
     batch_size: PositiveInt | None = None
     """By default 32, or 8 for images above 96 pixels."""
     rate: PositiveFloat = 0.02
