@@ -1,6 +1,7 @@
 """Our aggregators as Flower strategies, and Flower's strategies as aggregators."""
 
 import random
+import runpy
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,16 @@ import cloudpickle
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Error,
+    Message,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.clientapp import ClientApp
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.multikrum import compute_distances, select_multikrum
@@ -16,10 +26,11 @@ from flwr.serverapp.strategy.multikrum import compute_distances, select_multikru
 from backfire.defenses import Aggregator, Bulyan, Krum, MultiKrum
 from backfire.defenses.aggregation.combining import combine
 from backfire.learning import InputError
+from backfire.learning.devices import choose_device
 from backfire.learning.fingerprints import fingerprint
 from backfire.learning.layout import Layout
 from backfire.learning.seeds import generator
-from backfire.simulator import run
+from backfire.simulator import load_result, run
 from backfire.simulator.flower.grid import LocalGrid
 from backfire.simulator.interop import AggregatorStrategy, identify
 
@@ -312,3 +323,13 @@ def test_a_flower_strategy_defends_a_scenario(toy):
     assert theirs.defense.kind == "Krum"
     assert theirs.clean_accuracy == pytest.approx(mine.clean_accuracy, abs=0.02)
     assert theirs.rounds[-1].influence == pytest.approx(mine.rounds[-1].influence, abs=1e-3)
+
+
+def test_the_flower_app_stores_the_scenario_that_its_run_config_names(toy_result, monkeypatch):
+    monkeypatch.setattr("backfire.reports.write", lambda result: None)
+    app = runpy.run_path(Path(__file__).parents[1] / "scenarios/flower-app/backfire_app.py")
+    device = choose_device()
+    config = {"scenario": str(toy_result.folder / "scenario.toml"), "out": "out", "device": "auto"}
+    context = Context(1, 0, {}, RecordDict(), config)
+    app["server_app"](LocalGrid(app["client_app"], 4, [device]), context)
+    assert load_result("out").model_sha256 == toy_result.model_sha256
