@@ -214,8 +214,8 @@ def _coverage(result: GameResult) -> str:
 def _commitment(result: GameResult) -> str:
     number, safe, announced = Numbers(result.table), result.maximin, result.stackelberg
     text = (
-        f"Whatever the attackers do, {_mix(safe.defender)} earns the defender at least "
-        f"{number(safe.defender_payoff)}."
+        f"Whatever the attackers do, the defender earns at least {number(safe.defender_payoff)} "
+        f"by playing {_mix(safe.defender)}."
     )
     if not announced:
         return text
