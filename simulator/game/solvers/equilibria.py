@@ -86,7 +86,9 @@ def _among_rivals(game: Payoffs) -> list[Play]:
     for attempt in range(_STARTS[1]):
         if plays and attempt >= _STARTS[0]:
             break
-        start = Play(*(rng.dirichlet(np.full(size, 1 / (1 + attempt % 3))) for size in game.shape))
+        evenness = 1 / (1 + attempt % 3)
+        attack, defense = (rng.dirichlet(np.full(size, evenness)) for size in game.shape)
+        start = Play(attack, defense)
         near.append(root_from(game, start) or start)
         plays += _exact(game, near[-1:])
     return plays or ([] if _pure(game) else [min(near, key=lambda play: max(game.regrets(play)))])
