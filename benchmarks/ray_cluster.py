@@ -1,7 +1,8 @@
 """A study and runs on a two-node Ray cluster on loopback, through the loss of workers and nodes.
 
-python benchmarks/ray_cluster.py [lossy_study] [equal_runs] [missing_data] [stopped_run] [lost_nodes]
+python benchmarks/ray_cluster.py [PART]...
 
+The parts are lossy_study, equal_runs, missing_data, stopped_run and lost_nodes; by default all.
 Each node has a cache and a data folder of its own. It exits with 1 if a claim does not hold.
 """
 

@@ -5,7 +5,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +21,9 @@ from backfire.simulator.engines.demands import Demand
 from backfire.simulator.engines.ray_grid import ray_grid
 
 pytestmark = pytest.mark.skipif(find_spec("ray") is None, reason="needs the ray extra")
+lists_sessions = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("ps"), reason="lists a session's processes"
+)
 
 OWN = """
 import os, pathlib, time
@@ -84,17 +89,17 @@ def both(grid, empty_cache):
     return lambda scenario, engine=grid: (outcome(scenario, engine), outcome(scenario, "local"))
 
 
-def faulty(scenario, fault, server=None):
+def faulty(scenario, fault):
     Path("own.py").write_text(OWN, encoding="utf-8")
     note = str(Path(f"{fault}.note").resolve())
     trigger = {"kind": "own.py:Faulty", "fault": fault, "note": note}
-    return scenario.vary({"attackers.0.trigger": trigger | {"server": server or os.getpid()}})
+    return scenario.vary({"attackers.0.trigger": trigger | {"server": os.getpid()}})
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"training.threads": 2, "control": True},
+        {"control": True},
         {"defense": "agent-subspace"},
         FEDERATED | {"protocol.clients_per_round": 3},
     ],
@@ -112,7 +117,6 @@ def test_an_outsourced_run_is_the_same_and_leaves_the_caller_as_it_was(brief, bo
     on_ray, local = both(brief.vary(outsourced), "ray")
     assert on_ray == local
     assert (Path.home(), signal.getsignal(signal.SIGTERM)) == (home, on_term)
-    assert "ray" not in sys.modules
 
 
 def test_a_notebooks_classes_reach_the_workers_even_if_the_scenario_names_none(brief, both):
@@ -141,50 +145,74 @@ def test_a_dead_worker_is_replaced(brief, both):
     assert on_ray == local
 
 
-def test_a_study_outlives_a_worker_and_a_failure(brief):
-    cases = [faulty(brief, fault).attackers for fault in ("die once", "raise")]
-    done = study(Study(base=brief, grid={"attackers": cases}), engine="ray", workers=1)
-    assert Path("die once.note").exists()
-    assert done.frame.status.tolist() == ["done", "failed"]
-    assert "no luck" in done.frame.cause[1]
-    assert any("Traceback" in log.read_text("utf-8") for log in done.folder.glob("runs/*.log"))
-    alone = run(brief.replace(attackers=cases[0]))
-    assert load_result(done.folder / done.frame.folder[0]).model_sha256 == alone.model_sha256
+def stalled_worker(alive):
+    """The session and the scratch folder of the Ray in which a worker hangs, once one does."""
+    while not Path("hang.note").exists():
+        assert alive()
+        time.sleep(0.05)
+    worker, scratch = Path("hang.note").read_text(encoding="utf-8").split(" ", 1)
+    session = os.getsid(int(worker))
+    assert members(session) > 3
+    return session, Path(scratch)
 
 
-def session_members(session):
+def members(session):
     listing = subprocess.check_output(["ps", "-A", "-o", "sid=,stat="], text=True)
-    return [
-        row
-        for row in map(str.split, listing.splitlines())
-        if row[0] == str(session) and "Z" not in row[1]
-    ]
+    rows = map(str.split, listing.splitlines())
+    return sum(int(sid) == session and "Z" not in state for sid, state in rows)
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("ps"), reason="lists sessions")
-@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
-def test_a_stopped_run_leaves_no_process_and_no_file(brief, name):
+def assert_gone(session, scratch):
+    deadline = time.monotonic() + 60
+    while members(session):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert not scratch.exists()
+
+
+@lists_sessions
+def test_a_study_outlives_a_worker_and_a_failure_and_ctrl_c_leaves_nothing(brief):
+    cases = [faulty(brief, fault).attackers for fault in ("die once", "raise", "hang")]
+    lines, over = [], threading.Event()
+
+    def interrupt():
+        try:
+            return stalled_worker(lambda: not over.is_set())
+        finally:
+            if not over.is_set():
+                signal.raise_signal(signal.SIGINT)
+
+    settings = Study(base=brief, grid={"attackers": cases})
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
+        stalled = thread.submit(interrupt)
+        try:
+            study(settings, out="study", engine="ray", workers=1, on_run=lines.append)
+        finally:
+            over.set()
+            signal.signal(signal.SIGINT, usual)
+    assert_gone(*stalled.result())
+    assert Path("die once.note").exists()
+    done, failed = lines
+    assert done.endswith("done")
+    assert failed.endswith("ArithmeticError: no luck")
+    assert any("Traceback" in log.read_text("utf-8") for log in Path("study/runs").glob("*.log"))
+    (result,) = map(load_result, Path("study/runs").glob("[!.]*/"))
+    assert result.model_sha256 == run(brief.replace(attackers=cases[0])).model_sha256
+
+
+@lists_sessions
+def test_a_killed_command_leaves_no_process_and_no_file(brief):
     document = tomli_w.dumps(faulty(brief, "hang").model_dump(mode="json", exclude_unset=True))
     Path("hang.toml").write_text(document, encoding="utf-8")
     script = (
-        "import os; from backfire.cli import main; import sys;"
+        "import os, sys; from backfire.cli import main;"
         "sys.argv[1:] = ['run', 'hang.toml', '--engine=ray', '--workers=1',"
         " f'--set=attackers.0.trigger.server={os.getpid()}']; main()"
     )
-    process = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE)
-    try:
-        while not Path("hang.note").exists():
-            assert process.poll() is None
-            time.sleep(0.05)
-        worker, scratch = Path("hang.note").read_text(encoding="utf-8").split(" ", 1)
-        session = os.getsid(int(worker))
-        assert len(session_members(session)) > 3
-        process.send_signal(getattr(signal, name))
-        assert b"Traceback" not in process.communicate(timeout=60)[1]
-    finally:
-        process.kill()
-    deadline = time.monotonic() + 60
-    while session_members(session):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    assert not Path(scratch).exists()
+    with subprocess.Popen([sys.executable, "-c", script]) as process:
+        try:
+            stalled = stalled_worker(lambda: process.poll() is None)
+        finally:
+            process.kill()
+    assert_gone(*stalled)

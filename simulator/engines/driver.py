@@ -52,7 +52,11 @@ class Cluster:
     gpus: tuple[int, ...]
 
     def join(self, scratch: str, worker_environment: dict[str, str]) -> None:
-        quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
+        quiet: dict[str, Any] = {
+            "include_dashboard": False,
+            "log_to_driver": False,
+            "logging_level": "error",
+        }
         if self.address:
             try:
                 ray.init(self.address, runtime_env={"env_vars": worker_environment}, **quiet)
@@ -64,7 +68,7 @@ class Cluster:
         else:
             cpus = (self.workers or 1) * self.cpus
             # Left to detect TPUs, Ray would ask a metadata server about them.
-            owned = {"num_cpus": cpus, "num_gpus": len(self.gpus), "resources": {"TPU": 0}}
+            owned: Any = {"num_cpus": cpus, "num_gpus": len(self.gpus), "resources": {"TPU": 0}}
             ray.init("local", _temp_dir=scratch, **owned, **quiet)
         if self.device == "cpu" or (self.device == "auto" and "GPU" not in ray.cluster_resources()):
             self.gpu_share = 0
@@ -77,7 +81,7 @@ class Cluster:
         total = sum(self.fitting(node["Resources"]) for node in ray.nodes() if node["Alive"])
         return min(total, self.workers or total)
 
-    def fitting(self, resources: dict[str, float]) -> int:
+    def fitting(self, resources: dict[str, Any]) -> int:
         count = int(resources.get("CPU", 0) // self.cpus)
         if not self.gpu_share:
             return count
@@ -158,8 +162,8 @@ class Simulation:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         revived = {"max_restarts": -1, "max_task_retries": RETRIES}
         self._resources = cluster.resources | revived
-        mailbox = ray.remote(num_cpus=0, scheduling_strategy=here, **revived)(Mailbox)
-        self._mailbox: Any = mailbox.remote()
+        mailbox: Any = ray.remote(Mailbox)
+        self._mailbox = mailbox.options(num_cpus=0, scheduling_strategy=here, **revived).remote()
         self._grid: Any = None
         self._checked = time.monotonic()
 

@@ -113,7 +113,7 @@ def private_home() -> Iterator[tuple[Path, dict[str, str]]]:
 
 
 @contextmanager
-def process_group(command: list[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+def process_group(command: list[str], **options: Any) -> Iterator[subprocess.Popen[Any]]:
     """A process that Ctrl-C does not reach. Leaving kills it and its descendants."""
     flags = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
     process = subprocess.Popen(command, start_new_session=True, creationflags=flags, **options)
@@ -126,7 +126,7 @@ def process_group(command: list[str], **options: Any) -> Iterator[subprocess.Pop
                 stream.close()
 
 
-def kill_group(leader: subprocess.Popen[bytes]) -> None:
+def kill_group(leader: subprocess.Popen[Any]) -> None:
     if sys.platform == "win32":
         subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader.pid)], capture_output=True)
     else:

@@ -66,7 +66,8 @@ def answer(
 def _answer(
     surroundings: Surroundings, device: str, message: Message, context: Context, to: "_Reporter"
 ) -> Message:
-    envelope: Envelope = pickle.loads(message.content.pop(ENVELOPE)["pickled"])
+    record: Any = message.content.pop(ENVELOPE)
+    envelope: Envelope = pickle.loads(record["pickled"])
     keep_to_one_thread()
     scenario, session = _receive(surroundings, envelope.parcel), join(envelope.session)
     if envelope.for_agent:

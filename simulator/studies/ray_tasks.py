@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import Timeout
 
@@ -29,9 +29,7 @@ class _Shipment(NamedTuple):
     """An `InputError` blames the node rather than the run."""
 
 
-def on_ray(
-    tasks: deque[Task], demand: Demand
-) -> Generator[tuple[Task, bool | Exception], None, None]:
+def on_ray(tasks: deque[Task], demand: Demand) -> Generator[tuple[Task, Any], None, None]:
     """As `in_processes` with `carry_out`. This process holds the locks and writes the folders."""
     if not tasks:
         return
