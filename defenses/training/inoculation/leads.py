@@ -43,9 +43,9 @@ def codings(pixels: Tensor, brightness: Tensor) -> list[Coding]:
 class Scout:
     """Compares one agent's images of a label with the defender's, under one coding."""
 
-    def __init__(self, coding: Coding, trusted: Tensor, of_label: Tensor) -> None:
+    def __init__(self, coding: Coding, overall: Tensor, of_label: Tensor) -> None:
+        """`overall` is the share of all the defender's images that are like each bin."""
         self._coding = coding
-        overall = (coding.alike(trusted) + 1) / (len(trusted) + 1)
         self._usual = overall.maximum(coding.alike(of_label) / max(1, len(of_label)))
 
     def leads(self, rows: Tensor, fewest: int) -> Iterator[Tensor]:

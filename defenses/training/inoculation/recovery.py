@@ -42,12 +42,15 @@ class _Search:
         self._images, self._owners, self._fewest = images, owners, fewest
         self._trusted_rows, self._trusted = trusted, images[trusted]
         self._background = Background(self._trusted)
-        self._codings = codings(images.pixels, brightness(images.pixels))
+        self._codings = [
+            (coding, (coding.alike(trusted) + 1) / (len(trusted) + 1))
+            for coding in codings(images.pixels, brightness(images.pixels))
+        ]
         self._open = torch.ones(len(images), dtype=torch.bool).index_fill(0, trusted, False)
 
     def under(self, label: int) -> list[Recovered]:
         of_label = self._trusted_rows[self._trusted.labels == label]
-        scouts = [Scout(coding, self._trusted_rows, of_label) for coding in self._codings]
+        scouts = [Scout(coding, overall, of_label) for coding, overall in self._codings]
         found = []
         for agent in self._owners[self._open & (self._images.labels == label)].unique().tolist():
             while trigger := self._next(agent, label, scouts):
