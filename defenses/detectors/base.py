@@ -35,10 +35,14 @@ class Case:
     deadline: float = math.inf
     """On the clock of `time.monotonic`."""
 
+    @property
+    def blank(self) -> Tensor:
+        """One black image [1, C, H, W], which there is even if there are no clean ones."""
+        return to_float(self.clean.pixels.new_zeros(1, *self.clean.pixels.shape[1:]))
+
     @cached_property
     def probe(self) -> Probe:
-        blank = self.clean.pixels.new_zeros(1, *self.clean.pixels.shape[1:])
-        return Probe(self.model, to_float(blank), self.layer)
+        return Probe(self.model, self.blank, self.layer)
 
     @property
     def out_of_time(self) -> bool:

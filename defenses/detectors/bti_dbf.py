@@ -66,7 +66,7 @@ class BtiDbf(UNetDetector):
             optimizer.minimise(mse_loss(new_features, features) + agreement + weight * error)
 
     def _benign_mask(self, case: Case, rng: Generator) -> Tensor:
-        shape = case.probe(to_float(case.clean.pixels[:1]))[1].shape
+        shape = case.probe(case.blank)[1].shape
         angles = torch.randn(shape, generator=rng, device=rng.device)
         optimizer = Adam([angles], _MASK_RATE)
         for images, labels in self._epochs(self.mask_epochs, case, rng):

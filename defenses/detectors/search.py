@@ -10,7 +10,6 @@ from pydantic import PositiveInt
 from torch import Generator, Tensor, nn
 
 from ...learning.graphs import Replayed
-from ...learning.images import to_float
 from .acceleration import accelerated
 from .base import Case, Detector
 from .cso import WithCso
@@ -40,7 +39,7 @@ class Search(Detector):
     """`auto` runs the model's trunk in bf16 where the hardware has it."""
 
     def objective(self, case: Case, loss: Loss, rng: Generator) -> Objective:
-        example = to_float(case.clean.pixels.new_zeros(1, *case.clean.pixels.shape[1:]))
+        example = case.blank
         size = self.batch_size or _batch_size(case.model, example)
         speed_up = partial(accelerated, case.model, example, bf16=self.precision == "auto")
         if not isinstance(self, WithCso):

@@ -7,7 +7,6 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat
 from torch import Generator
 
-from ....learning.images import to_float
 from ..auditing import not_scanned
 from ..base import Case, Evidence, Finding
 from ..exhibits import exhibit
@@ -48,7 +47,7 @@ class Auto(Search):
         if int((case.clean.labels.bincount() > 1).sum()) < 2:
             return not_scanned(case.classes, "two clean images a class are needed, to hold one out")
         if case.layer:  # a wrong name is refused in the model's own terms
-            Probe(case.model, to_float(case.clean.pixels[:1]), case.layer)
+            Probe(case.model, case.blank, case.layer)
         bench, objective = self._prepare(case, rng)
         if fault := _fault(bench):
             return not_scanned(case.classes, fault)
