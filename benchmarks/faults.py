@@ -199,7 +199,7 @@ def faults(
     steps = (calm.home / "steps").stat().st_size
     for part in range(kills):  # one in each equal part of the work
         step = 1 + int((part + rng.random()) * steps / kills)
-        delay = rng.choice([0, rng.uniform(0, 0.3)])
+        delay = rng.choice([0, rng.uniform(0, 0.05)])
         title = f"killed {delay:.2f} s after write {step} of {steps}"
         yield title, partial(killed, step=step, delay=delay)
     most_bytes = rng.choice([4_000, 12_000, 30_000])

@@ -216,7 +216,7 @@ def test_a_random_stream_is_frozen_the_same_way_each_time():
     ("source", "message"),
     [
         ([(transforms.ToTensor()(x) * 4 - 2, 1) for x in COLOUR], "not normalised"),
-        ([(x, "cat") for x in COLOUR], "one class index for each image"),
+        ([(x, 0.5) for x in COLOUR], "one class index for each image"),
         ([{"image": x} for x in COLOUR], r"should be \(image, label\), not a dict"),
         (TensorDataset(torch.zeros(4, 9), torch.arange(4)), "2 or 3 dimensions"),
         ([], "no images"),

@@ -65,7 +65,7 @@ def test_a_constant_predictor_is_collapsed_and_no_perfect_attack(toy):
     assert (result.attackers[0].asr, result.collapsed, result.diverged) == (1, True, False)
     assert status_of(result) == "collapsed"
     headline = reports.write(result).read_text(encoding="utf-8").partition("</h1>")[0]
-    assert "collapsed" in headline.rpartition("<h1>")[2]
+    assert "collapsed" in headline.rpartition("<h1")[2]
 
 
 def test_twenty_runs_keep_memory_flat_and_leave_nothing_running(toy):

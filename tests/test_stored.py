@@ -10,10 +10,20 @@ from typer.testing import CliRunner
 
 from backfire.cli import app
 from backfire.learning import InputError
-from backfire.simulator import Scenario, audit, load_audit, load_result, load_study
+from backfire.simulator import (
+    Scenario,
+    audit,
+    load_audit,
+    load_game,
+    load_result,
+    load_study,
+    solve_game,
+)
 
 FOLDERS = {
     "result": (load_result, "result.json"),
+    "federated": (load_result, "result.json"),
+    "game": (load_game, "game.json"),
     "audit": (load_audit, "audit.json"),
     "study": (load_study, "study.json"),
 }
@@ -43,7 +53,7 @@ def test_it_opens_with_every_figure_and_its_report_is_drawn(name):
     assert as_far_as(stored, json.loads(load(folder).to_json())) == stored
     done = CliRunner().invoke(app, ["report", name], catch_exceptions=False)
     assert done.exit_code == 0
-    assert "<h1>" in (folder / "report.html").read_text(encoding="utf-8")
+    assert "</h1>" in (folder / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", FOLDERS)
@@ -55,7 +65,7 @@ def test_a_later_format_asks_for_a_later_release(name):
         load(folder)
 
 
-@pytest.mark.parametrize("name", ["result"])
+@pytest.mark.parametrize("name", ["result", "federated"])
 def test_a_stored_model_predicts_as_it_was_scored_and_its_scenario_is_valid(name):
     result = load_result(copied(name))
     scenario = Scenario.load(result.folder / "scenario.toml")
@@ -87,3 +97,13 @@ def test_a_stored_study_gives_the_same_tables():
     assert len(before) == 4
     for file, old in before.items():
         assert as_far_as(old, rows(file)) == old
+
+
+def test_a_stored_game_is_solved_again_from_its_facts_or_its_table():
+    stored = load_game(copied("game"))
+    for number, source in enumerate((stored, "game/payoffs.csv")):
+        again = solve_game(source, out=f"again-{number}")
+        assert again.table.means.coalition == pytest.approx(stored.table.means.coalition)
+        assert [each.attacker for each in again.equilibria] == [
+            each.attacker for each in stored.equilibria
+        ]

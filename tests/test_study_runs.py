@@ -224,3 +224,13 @@ def test_a_stopped_study_leaves_no_worker_and_resumes(base, in_process, name):
     assert news(file) == ["[2/2] defense=hang, seed=1: done"]
     uninterrupted, resumed = map(load_result, Path("runs/faults/runs").glob("[!.]*/"))
     assert resumed.model_sha256 == uninterrupted.model_sha256
+
+
+def test_a_federated_study_has_lifespans_and_flat_cells(base, in_process):
+    changes = {"protocol.kind": "federated", "protocol.rounds": 3, "attackers.0.leaves": 1}
+    done = study(Study(base=base, set=changes, table={"values": ["lifespan", "faded"]}))
+    life = load_result(done.folder / done.frame.folder[0]).attackers[0].lifespan
+    for frame in (done.frame, done.attackers):
+        assert (frame.lifespan[0], frame.faded[0]) == (life.rounds, life.faded)
+    assert "landings" not in done.attackers
+    assert "outlived its attack" in done.to_markdown()
