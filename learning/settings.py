@@ -1,7 +1,11 @@
 """Frozen, validated values: the one form for files, the Python API, messages and cache keys."""
 
+import ast
+import inspect
 import re
+import textwrap
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -51,6 +55,20 @@ class Settings(BaseModel):
         """A validated copy with some fields changed."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return self.parse(given | changes)
+
+
+def field_docstrings(form: type) -> dict[str, str]:
+    """Of the fields that this very class declares, read from its source.
+
+    Pydantic can do so as it makes each class, but that adds 0.4 s to the start of every process.
+    """
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(form))).body
+    found = {}
+    for pair in pairwise(ast.iter_child_nodes(definition)):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(ast.Constant(str(text))):
+                found[name] = inspect.cleandoc(text)
+    return found
 
 
 def _describe(fault: ErrorDetails) -> str:
