@@ -38,8 +38,11 @@ def carry_out(task: Task, device: str) -> bool:
         return False
     with held:
         if not slot.result():
+            workers = 1 if device == "cpu" else None  # it has one core, but a GPU has room for more
             with logged(slot.log):
-                slot.fill(lambda to: run(task.parcel.open(), out=to, device=device, workers=1))
+                slot.fill(
+                    lambda to: run(task.parcel.open(), out=to, device=device, workers=workers)
+                )
     return True
 
 

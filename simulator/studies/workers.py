@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
@@ -41,6 +42,8 @@ def in_processes(
     """
     from joblib.externals.loky import ProcessPoolExecutor
 
+    # Loky replaces a worker whose memory has grown, as ours does when it loads other data.
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
     lifeline, held_end = Pipe(duplex=False)
     pools: dict[int, ProcessPoolExecutor] = {}
     running: dict[Future, tuple[int, T]] = {}
