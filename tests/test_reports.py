@@ -121,7 +121,7 @@ def test_the_aggregators_choices_are_told_by_side_and_round(toy_result):
 
 def test_a_federated_runs_report_is_rebuilt_byte_for_byte(toy):
     changes = {"protocol": {"kind": "federated", "honest_agents": 3, "rounds": 3}}
-    changes |= {"training.epochs": 1, "attackers.0.count": 2, "attackers.0.joins": 2}
+    changes |= {"training.epochs": 3, "attackers.0.count": 2, "attackers.0.joins": 2}
     result = run(toy.vary(changes | {"defense": "krum", "control": False}))
     assert "by krum. Attackers could send any update in rounds 2 to 3." in run_text.setting(result)
     reports.write(result)
