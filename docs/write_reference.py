@@ -6,6 +6,7 @@ python docs/write_reference.py
 import inspect
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -16,7 +17,7 @@ from backfire.agents import Attackers
 from backfire.agents.surrogates import Surrogate
 from backfire.learning import Data, Training
 from backfire.learning.methods import Method
-from backfire.learning.settings import Settings
+from backfire.learning.settings import Settings, field_docstrings
 from backfire.simulator import Audit, Case, Game, Scenario, Study, Utility
 from backfire.simulator.catalogue import ROLES
 from backfire.simulator.documents import plain
@@ -39,6 +40,7 @@ PLACES = {table: name.strip("[]") for file in FILES.values() for name, table in 
 PLACES |= {role: title for title, role in ROLES.items()}
 WORDS = {bool: "boolean", int: "integer", float: "number", str: "text", Path: "path", Any: "any"}
 SIGNS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+docstrings = cache(field_docstrings)
 
 OPENING = """\
 # Reference
@@ -78,8 +80,8 @@ def describe(table: type[Settings]) -> Iterator[str]:
 
 def meaning(table: type[Settings], key: str) -> str:
     """A class that changes only a default keeps its parent's words."""
-    fields = (getattr(parent, "model_fields", {}).get(key) for parent in table.__mro__)
-    return next((field.description for field in fields if field and field.description), "")
+    parents = (parent for parent in table.__mro__ if issubclass(parent, Settings))
+    return next(filter(None, (docstrings(parent).get(key) for parent in parents)), "")
 
 
 def one_line(text: str) -> str:

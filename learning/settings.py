@@ -23,7 +23,6 @@ class Settings(BaseModel):
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         polymorphic_serialization=True,
         defer_build=True,
     )
