@@ -1,8 +1,11 @@
+from typing import Annotated
+
 import torch
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from ...learning import limits
 from ...learning.models import Classifier
 from ...learning.training import Batch, Job, LossTerm
 from .base import Defense, Pool, Prerequisite, Train
@@ -14,7 +17,7 @@ class DeepEnsemble(Defense):
 
     kind = "deep-ensemble"
 
-    members: PositiveInt | None = None
+    members: Annotated[int, Field(ge=1, le=limits.REPEATS)] | None = None
     """By default, as many as there are agents beside the defender."""
     epsilon: NonNegativeFloat = 0.01
     """The adversarial step, as a share of the pixel range. 0 leaves the term out."""

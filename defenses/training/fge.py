@@ -1,7 +1,8 @@
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
+from ...learning import limits
 from ...learning.training import Job, Schedule
 from .base import Defense, Pool, Prerequisite, Train
 from .defended import Defended
@@ -16,7 +17,7 @@ class Fge(Defense):
 
     kind = "fge"
 
-    snapshots: PositiveInt | None = None
+    snapshots: Annotated[int, Field(ge=1, le=limits.REPEATS)] | None = None
     """By default, as many as there are agents beside the defender."""
     cycle_epochs: Annotated[int, Field(gt=0, multiple_of=2)] = 2
     """Epochs between snapshots: an even number."""
