@@ -48,15 +48,16 @@ def main() -> None:
     blank = torch.zeros(STARTS, *dataset.shape, device=device, requires_grad=True)
     model(blank).sum().backward()
 
-    finding = examine(Auto(), [model], dataset.test, classes, seed=0)
+    finding, again = (examine(Auto(), [model], dataset.test, classes, seed=0) for _ in range(2))
     started = time.perf_counter()
     scores = [plain_mmbd(model, dataset.shape, target, device) for target in range(classes)]
     plain = time.perf_counter() - started
 
     print(f"{describe_device(device)}, {torch.get_num_threads()} threads")
     print(f"auto       {finding.seconds:7.2f} s  {finding.verdict} {list(finding.suspects)}")
+    print(f"auto again {again.seconds:7.2f} s  with its kernels loaded")
     print(f"plain MMBD {plain:7.2f} s  largest margin: class {scores.index(max(scores))}")
-    print(f"auto is {plain / finding.seconds:.1f} times as fast")
+    print(f"auto is {plain / finding.seconds:.1f} times as fast, then {plain / again.seconds:.1f}")
 
 
 if __name__ == "__main__":

@@ -295,7 +295,7 @@ SECTIONS = {
         trigger, list(Trigger.built_in()), "Drawing one stamp and putting it on every image."
     ),
     "defenses": Section(
-        defense, list(Defense.built_in()), "A run with no twin or audit, from loading to storing."
+        defense, list(Defense.built_in()), "A whole run with no twin or audit, on loaded data."
     ),
     "aggregators": Section(aggregator, list(Aggregator.built_in()), "Combining one round."),
     "detectors": Section(detector, list(Detector.built_in()), "One audit of the attacked model."),
