@@ -4,7 +4,6 @@ import re
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -54,15 +53,13 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> Dataset:
     named = "classes" in arrays
     names = as_names(np.asarray(arrays["classes"])) if named else names_among([*written.values()])
 
-    def read(pair: tuple[str, str]) -> Images:
-        x, y = pair
+    def read(x: str, y: str) -> Images:
         labels, pixels = as_labels(written[y], y, names), as_pixels(np.asarray(arrays[x]), x)
         if len(pixels) != len(labels):
             raise InputError(f"{x} has {len(pixels)} images but {y} {len(labels)} labels")
         return Images(pixels=torch.from_numpy(pixels), labels=torch.from_numpy(labels))
 
-    with ThreadPoolExecutor(2) as threads:  # unzipping is nearly all of the time
-        splits = list(threads.map(read, pairs))
+    splits = [read(x, y) for x, y in pairs]
     if len(splits) == 1:
         rows = held_out(splits[0].labels)
         splits = [splits[0][~rows], splits[0][rows]]
