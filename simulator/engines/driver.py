@@ -197,6 +197,9 @@ class Simulation:
         config = {"client_resources": self._resources}
         run_simulation(relay, client, self._nodes, backend_config=config)  # pyright: ignore[reportArgumentType]
 
+    def workers(self) -> int:
+        return self._workers
+
     def nodes(self) -> list[int]:
         while len(registered := list(self._grid.get_node_ids())) < self._nodes:
             time.sleep(PAUSE)

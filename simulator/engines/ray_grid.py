@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 from flwr.app import ConfigRecord, Message, RecordDict
 
@@ -24,6 +25,7 @@ from .ray_client import ENVELOPE, Envelope, News, answer
 from .surroundings import Surroundings
 
 _PAUSE = 0.02
+_FEWEST_WAITING = 16
 
 
 @dataclass
@@ -97,11 +99,18 @@ class RayGrid(LocalGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        keys, started = self.push_messages(messages), time.monotonic()
+        unsent, started = iter(messages), time.monotonic()
+        # Flower reads every waiting message once for each node, so only a few are let wait.
+        batch = max(_FEWEST_WAITING, self._driver.ask("workers"))
+        keys: list[str] = []
         replies: dict[str, Message] = {}
-        while missing := [key for key in keys if key not in replies]:
+        while True:
+            if len(keys) - len(replies) <= batch:
+                keys += self.push_messages(islice(unsent, batch))
+            if not (missing := [key for key in keys if key not in replies]):
+                break
             if timeout is not None and time.monotonic() > started + timeout:
-                raise TimeoutError(f"{len(missing)} clients did not answer in {timeout:g} s")
+                raise TimeoutError(f"not every client answered in {timeout:g} s")
             time.sleep(_PAUSE)
             replies |= {r.metadata.reply_to_message_id: r for r in self.pull_messages(missing)}
         return [replies[key] for key in keys]
