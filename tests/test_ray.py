@@ -41,8 +41,9 @@ class Faulty(BadNet):
         if os.getpid() != self.server and not pathlib.Path(self.note).exists():
             print("drawing under", pathlib.Path.home())
             if self.fault in ("die once", "hang"):
-                pathlib.Path(self.note + ".new").write_text(f"{os.getpid()} {os.environ['TMPDIR']}")
-                os.replace(self.note + ".new", self.note)
+                draft = pathlib.Path(f"{self.note}.{os.getpid()}")
+                draft.write_text(f"{os.getpid()} {os.environ['TMPDIR']}", encoding="utf-8")
+                draft.replace(self.note)
             if self.fault.startswith("die"):
                 os._exit(7)
             if self.fault == "hang":
