@@ -36,6 +36,7 @@ class Tape(TorchDispatchMode):
         self._graph = _script.Graph()
         self._outside: list[Tensor] = []
         self._made: dict[UntypedStorage, tuple[Value, Tensor]] = {}
+        self._views: dict[tuple[Any, ...], Value] = {}
         self._repeatable = True
 
     @staticmethod
@@ -63,11 +64,13 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # pyright: ignore
         kwargs = kwargs or {}
+        if op is aten.lift_fresh.default:  # a `torch.tensor(...)`, which the block may then change
+            op = aten.clone.default
         if op.is_view or torch.Tag.inplace_view in op.tags or op.__name__ == "_unsafe_view.default":
             return op(*args, **kwargs)  # `_tensor` rebuilds any chain of views in one go
         self._repeatable &= _UNREPEATABLE.isdisjoint(op.tags)
         values, results = self._call(op, *args, **kwargs), op(*args, **kwargs)
-        if not op._schema.is_mutable:
+        if all(each.alias_info is None for each in op._schema.returns):
             self._remember(results if isinstance(results, tuple) else [results], values)
         return results
 
@@ -101,17 +104,30 @@ class Tape(TorchDispatchMode):
 
     def _tensor(self, tensor: Tensor) -> Value:
         """Where a replay finds this tensor."""
+        self._repeatable &= not (tensor.is_conj() or tensor.is_neg())  # no stride can say that
         if tensor.untyped_storage() not in self._made:
             self._outside.append(tensor.detach())
             return self._graph.addInput().setType(_script.TensorType.get())
         value, made = self._made[tensor.untyped_storage()]
-        if tensor.dtype == made.dtype and _geometry(tensor) == _geometry(made):
-            return value
-        offset, shape, strides = _geometry(tensor)
-        if tensor.dtype != made.dtype:  # TorchScript lacks `view(dtype)`
-            (blank,) = self._call(aten.empty.memory_format, [0], dtype=tensor.dtype)
-            (value,) = self._call(aten.set_.source_Tensor, blank, value)
-        return self._call(aten.as_strided.default, value, shape, strides, offset)[0]
+        if tensor.dtype != made.dtype:
+            value = self._once(self._retyped, value, tensor.dtype)
+            self._repeatable &= tensor.itemsize == made.itemsize
+        if _geometry(tensor) != _geometry(made):
+            value = self._once(self._strided, value, *_geometry(tensor))
+        return value
+
+    def _once(self, view: Callable[..., Value], value: Value, *how: Any) -> Value:
+        if (key := (value.unique(), *how)) not in self._views:
+            self._views[key] = view(value, *how)
+        return self._views[key]
+
+    def _retyped(self, value: Value, dtype: torch.dtype) -> Value:
+        """TorchScript lacks `view(dtype)`."""
+        (blank,) = self._call(aten.empty.memory_format, [0], dtype=dtype)
+        return self._call(aten.set_.source_Tensor, blank, value)[0]
+
+    def _strided(self, value: Value, *geometry: Any) -> Value:
+        return self._call(aten.as_strided.default, value, *geometry)[0]
 
     def _node(self, kind: str, inputs: list[Value], types: list[Any]) -> list[Value]:
         node = self._graph.insertNode(self._graph.create(kind, inputs, len(types)))
@@ -124,4 +140,4 @@ class Tape(TorchDispatchMode):
 
 
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()

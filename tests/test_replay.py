@@ -65,3 +65,25 @@ def test_a_resident_trainer_keeps_nothing_of_its_last_client(images, device):
     )
     assert second.change.equal(first.change) and second.change.any()
     assert second.loss == first.loss
+
+
+def literal(values):
+    return torch.tensor([1.0, 2.0]).add_(values)
+
+
+def observed(values):
+    statistics = torch.zeros(1), torch.ones(1)
+    arguments = None, None, *statistics, True, 0.1, 10.0
+    return torch.ops.aten._native_batch_norm_legit(values[:, None], *arguments)[0] + 1
+
+
+def conjugated(values):
+    spectrum = torch.complex(values, values + 1)
+    return (spectrum * spectrum.conj()).abs() + spectrum.conj().imag
+
+
+@pytest.mark.parametrize("function", [literal, observed, conjugated])
+def test_a_tape_is_true_to_unusual_operations(function):
+    replayed = Replayed(function, CPU)
+    for values in torch.rand(6, 2, generator=generator(0)):
+        assert replayed(values).equal(function(values))
