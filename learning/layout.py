@@ -1,7 +1,7 @@
 """A network's state as one flat vector, which is how updates are sent, compared and combined."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -23,12 +23,17 @@ class Layout:
     entries: dict[str, Entry]
     trainable: int
     """The length of the trainable part."""
+    ties: dict[str, str] = field(default_factory=dict)
+    """The further names of tied weights, each with the entry that holds them."""
 
     @classmethod
     def of(cls, network: nn.Module) -> Self:
-        parameters = network.named_parameters(remove_duplicate=False)
-        trainable = {name for name, parameter in parameters if parameter.requires_grad}
-        return cls.of_state(network.state_dict(), trainable)
+        state, firsts = network.state_dict(keep_vars=True), dict[int, str]()
+        holders = {name: firsts.setdefault(id(tensor), name) for name, tensor in state.items()}
+        ties = {name: holder for name, holder in holders.items() if name != holder}
+        own = {name: state[name] for name in firsts.values()}
+        trainable = {name for name, tensor in own.items() if tensor.requires_grad}
+        return replace(cls.of_state(own, trainable), ties=ties)
 
     @classmethod
     def of_state(cls, state: Mapping[str, Tensor], trainable: Collection[str]) -> Self:
@@ -53,4 +58,4 @@ class Layout:
         for name, (shape, dtype, span) in self.entries.items():
             values = vector[span].view(shape)
             state[name] = (values if dtype.is_floating_point else values.round()).to(dtype)
-        return state
+        return state | {name: state[holder] for name, holder in self.ties.items()}

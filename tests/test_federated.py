@@ -7,6 +7,8 @@ from backfire.agents import PoisonedData
 from backfire.defenses import FedAvg
 from backfire.learning import InputError
 from backfire.learning.images import to_float
+from backfire.learning.layout import Layout
+from backfire.learning.packing import load_tensors
 from backfire.learning.seeds import CPU
 from backfire.simulator import RoundRecord, Scenario, load_result, run
 from backfire.simulator.cast import Cast
@@ -207,6 +209,40 @@ def test_a_users_model_repeats_with_or_without_dropout(federated, empty_cache, d
         empty_cache()
         hashes.add(run(scenario, workers=workers).model_sha256)
     assert len(hashes) == 1
+
+
+def test_tied_weights_are_one_part_of_an_update(federated):
+    def network():
+        twice = nn.Linear(4, 4)
+        return nn.Sequential(nn.Flatten(), nn.Linear(432, 4), twice, twice, nn.Linear(4, 5))
+
+    assert Layout.of(network()).size == sum(map(torch.numel, network().parameters()))
+    result = run(federated.vary({"defense": "clip-noise"}).replace(model=network))
+    weights, _ = load_tensors(result.folder / "model.safetensors")
+    assert weights["2.weight"].equal(weights["3.weight"])
+
+
+def test_a_model_with_nothing_to_train_is_refused(federated):
+    frozen = nn.Sequential(nn.Flatten(), nn.Linear(432, 5)).requires_grad_(False)
+    with pytest.raises(InputError, match="nothing to train"):
+        run(federated.replace(model=frozen))
+
+
+def test_a_rule_may_remember_what_no_checkpoint_can_hold(federated):
+    class Diary(FedAvg):
+        def __call__(self, round):
+            return super().__call__(round)._replace(memory={"seen": "all"})
+
+    assert run(federated.replace(defense=Diary())).model_sha256 == run(federated).model_sha256
+
+
+def test_a_rule_that_returns_a_bare_tensor_is_told_so(federated):
+    class Bare(FedAvg):
+        def __call__(self, round):
+            return round.updates.mean(0)
+
+    with pytest.raises(InputError, match="should return an Aggregate, not a Tensor"):
+        run(federated.replace(defense=Bare()))
 
 
 @pytest.mark.parametrize(

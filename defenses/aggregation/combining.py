@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from ...learning.errors import InputError
 from ...learning.layout import Layout
-from .base import Aggregator, Round, normalised
+from .base import Aggregate, Aggregator, Round, normalised
 from .columns import each_block, sorted_columns, weighted_sum
 
 
@@ -50,9 +50,14 @@ def combine(
     updates, buffers = matrix.tensor_split([layout.trainable], dim=1)
     sizes = weights.new_tensor([counts[client] for client in clients])
     start = weights[: layout.trainable]
-    update, shares, remembered = aggregator(
+    aggregate = aggregator(
         Round(number, clients, updates, sizes, start, layout, rng, memory, root_update)
     )
+    if not isinstance(aggregate, Aggregate):
+        raise InputError(
+            f"{aggregator.name} should return an Aggregate, not a {type(aggregate).__name__}"
+        )
+    update, shares, remembered = aggregate
     if update.shape != start.shape or (shares is not None and shares.shape != sizes.shape):
         raise InputError(f"{aggregator.name} should return one value a weight, one share a client")
     plain = normalised(sizes)

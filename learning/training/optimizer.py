@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from ..errors import InputError
 from .recipes import Training
 
 
@@ -19,6 +20,10 @@ class Optimizer:
         self, parameters: Iterable[Tensor], training: Training, state: Sequence[Tensor] = ()
     ) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        if not self.parameters:
+            raise InputError(
+                "the model has nothing to train: it has no weights that are not frozen"
+            )
         self.training = training
         self.lr = torch.zeros((), device=self.parameters[0].device)
         self._rate = 0.0

@@ -4,6 +4,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 from ...learning.cache import cache_folder, cached
 from ...learning.devices import describe_device
 from ...learning.fingerprints import fingerprint
@@ -58,7 +60,10 @@ def _play(federation: Federation, cast: Cast, file: Path, on_round: OnRecord, tw
         while len(state.records) < rounds:
             monitor.begin(len(state.records), cast.round_size * cast.scenario.training.epochs)
             state = federation.advance(state, monitor)
-            if federation.aggregator.resumable and (now := time.perf_counter()) > next_save:
+            storable = federation.aggregator.resumable and all(
+                map(torch.is_tensor, state.memory.values())
+            )
+            if storable and (now := time.perf_counter()) > next_save:
                 with suppress(OSError):  # an unwritable cache costs time, never a run
                     file.parent.mkdir(exist_ok=True)
                     save(file, Checkpoint(**state._asdict(), seconds=now - started))
