@@ -121,6 +121,16 @@ def test_a_truncated_result_is_run_again_and_kept(base, in_process, name):
     assert [kept.read_bytes() for kept in done.folder.glob(f"runs/*.damaged-*/{name}")] == [cut]
 
 
+def test_tables_outlive_the_deleted_weights(base, in_process):
+    done = study(Study(base=base))
+    tables = (done.folder / "runs.csv").read_bytes()
+    for name in ("model", "defense"):
+        (done.folder / done.frame.folder[0] / f"{name}.safetensors").unlink()
+    assert CliRunner().invoke(app, ["report", str(done.folder)]).exit_code == 0
+    assert (done.folder / "runs.csv").read_bytes() == tables
+    assert len(news(Study(base=base))) == 1
+
+
 def test_another_runs_folder_does_not_pass_for_done(base, in_process):
     settings = Study(base=base, seeds=[0, 1])
     done = study(settings)

@@ -127,7 +127,8 @@ class StudyResult(Stored):
 
     def _refreshed(self, run: Record) -> Record:
         slot = Slot(self.folder, run.key)
-        if result := slot.result():
+        # People delete the weights to save room, which must not empty the tables.
+        if result := slot.result(needs_weights=not run.finished):
             return run.filled(result)
         if not slot.folder.parent.exists():  # `study.json` was copied without the runs
             return run

@@ -14,6 +14,7 @@ from ...learning.files import write_atomically
 from ..results import Result, load_result
 
 _RECEIPT = "receipt.json"
+_WEIGHTS = ("model.safetensors", "defense.safetensors")
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,17 @@ class Slot:
         """The system releases it when its holder dies, so a kill leaves no stale lock."""
         return FileLock(self.study_folder / ".locks" / self.key)
 
-    def result(self) -> Result | None:
+    def result(self, *, needs_weights: bool = True) -> Result | None:
         """None unless the folder holds this very run, with each file as it was written."""
         try:
             receipt = json.loads((self.folder / _RECEIPT).read_bytes())
+            for name in () if needs_weights else _WEIGHTS:
+                if not (self.folder / name).exists():
+                    receipt["files"].pop(name, None)
             marks = {name: _mark(self.folder / name) for name in receipt["files"]}
             intact = receipt == {"key": self.key, "files": marks}
             return load_result(self.folder) if intact else None
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
     def fill(self, write: Callable[[Path], object]) -> None:
