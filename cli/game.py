@@ -1,12 +1,21 @@
 import json
-import sys
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
-from .options import Address, Changes, Device, EngineName, GpuShare, Json, Open
-from .terminal import announce, show, stdout_reserved
+from .options import (
+    Address,
+    Changes,
+    Device,
+    DryRun,
+    EngineName,
+    GpuShare,
+    Json,
+    Open,
+    ResumedOut,
+    RunWorkers,
+)
+from .terminal import announce, show, stdout_reserved, tell
 
 
 def game(
@@ -17,17 +26,11 @@ def game(
             help="A TOML file, a built-in name, a table of payoffs or a solved game's folder.",
         ),
     ],
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="List and check the runs, and estimate the time.")
-    ] = False,
+    dry_run: DryRun = False,
     changes: Changes = None,
-    out: Annotated[
-        Path | None, Option(help="The folder to fill or resume. [default: runs/NAME]")
-    ] = None,
+    out: ResumedOut = None,
     device: Device = "auto",
-    workers: Annotated[
-        int | None, Option(min=1, help="Runs at once. [default: one a core, or three a GPU]")
-    ] = None,
+    workers: RunWorkers = None,
     engine: EngineName = "local",
     address: Address = None,
     gpu_share: GpuShare = None,
@@ -51,7 +54,7 @@ def game(
         result = (
             preview_game(source, **options)
             if dry_run
-            else solve_game(source, on_run=_tell, **options)
+            else solve_game(source, on_run=tell, **options)
         )
     solved = isinstance(result, GameResult)
     if as_json:
@@ -67,7 +70,3 @@ def _parsed(changes: list[str]) -> dict[str, object]:
     from ..simulator.documents import parse_assignment  # it needs torch, and a table does not
 
     return dict(map(parse_assignment, changes))
-
-
-def _tell(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

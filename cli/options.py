@@ -14,6 +14,15 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Workers = Annotated[
     int | None, Option(min=1, help="Jobs to run at once. [default: one for each core or GPU]")
 ]
+ResumedOut = Annotated[
+    Path | None, Option(help="The folder to fill or resume. [default: runs/NAME]")
+]
+RunWorkers = Annotated[
+    int | None, Option(min=1, help="Runs at once. [default: one a core, or three a GPU]")
+]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="List and check the runs, and estimate the time.")
+]
 EngineName = Annotated[str, Option(metavar="local|ray", help="What carries out the work.")]
 Address = Annotated[
     str | None,

@@ -1,11 +1,20 @@
-import sys
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from .options import Address, Changes, Device, EngineName, GpuShare, Json, Open
-from .terminal import announce, show, show_json, stdout_reserved
+from .options import (
+    Address,
+    Changes,
+    Device,
+    DryRun,
+    EngineName,
+    GpuShare,
+    Json,
+    Open,
+    ResumedOut,
+    RunWorkers,
+)
+from .terminal import announce, show, show_json, stdout_reserved, tell
 
 
 def study(
@@ -13,17 +22,11 @@ def study(
     shard: Annotated[
         str | None, Option(metavar="I/N", help="Run only the Ith of N equal parts.")
     ] = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="List and check the runs, and estimate the time.")
-    ] = False,
+    dry_run: DryRun = False,
     changes: Changes = None,
-    out: Annotated[
-        Path | None, Option(help="The folder to fill or resume. [default: runs/NAME]")
-    ] = None,
+    out: ResumedOut = None,
     device: Device = "auto",
-    workers: Annotated[
-        int | None, Option(min=1, help="Runs at once. [default: one a core, or three a GPU]")
-    ] = None,
+    workers: RunWorkers = None,
     engine: EngineName = "local",
     address: Address = None,
     gpu_share: GpuShare = None,
@@ -50,7 +53,7 @@ def study(
         result = (
             studies.preview(settings, **options)
             if dry_run
-            else studies.study(settings, on_run=_tell, **options)
+            else studies.study(settings, on_run=tell, **options)
         )
     if as_json:
         show_json(result, result.folder)
@@ -60,7 +63,3 @@ def study(
         announce(reports.write(result), open_page=open_page)
         if result.failed:
             raise Exit(1)
-
-
-def _tell(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

@@ -50,6 +50,11 @@ def stdout_reserved() -> AbstractContextManager[object]:
 
 def announce(page: Path, *, open_page: bool) -> None:
     """Say where a report is, and open it if asked."""
-    print(f"\nReport: {page}", file=sys.stderr, flush=True)
+    tell(f"\nReport: {page}")
     if open_page:
         webbrowser.open(page.resolve().as_uri())
+
+
+def tell(line: str) -> None:
+    """A line of progress."""
+    print(line, file=sys.stderr, flush=True)
