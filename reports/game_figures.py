@@ -130,11 +130,12 @@ def replicator(canvas: "Figure", dynamics: Dynamics) -> None:
     for axes, side in zip(panels, _SIDES, strict=True):
         shares = {name: 100 * np.array(each) for name, each in getattr(dynamics, side).items()}
         ranked = sorted(shares, key=lambda name: -shares[name].mean())
-        if others := [shares[name] for name in ranked[MOST_CURVES:]]:
+        named = ranked[:MOST_CURVES] if len(ranked) > MOST_CURVES + 1 else ranked
+        if others := [shares[name] for name in ranked[len(named) :]]:
             axes.plot(times, np.sum(others, 0), color=GREY, ls="--")
-        for index, name in enumerate(ranked[:MOST_CURVES]):
+        for index, name in enumerate(named):
             axes.plot(times, shares[name], markevery=(index * step // 5, step), **look(index))
-        names = [f"{len(others)} others"] * bool(others) + ranked[:MOST_CURVES]
+        names = [f"{len(others)} others"] * bool(others) + named
         beside = {"loc": "upper left", "bbox_to_anchor": (1.01, 1.05), "labelspacing": 0.3}
         axes.legend(axes.lines, [label(name, 20) for name in names], **beside)
         axes.set(title=f"{side.capitalize()}'s strategies", ylabel="Share (%)", ylim=(-3, 103))

@@ -5,10 +5,10 @@ from math import sqrt
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from ..simulator.game import GameResult, Solution
+from ..simulator.game import GameResult
 from ..simulator.game.solutions import played
-from .game_text import Numbers, share
-from .tables import Table, Tile
+from .game_terms import Numbers, share
+from .tables import Tile
 
 _MOST_ROWS, _MOST_COLUMNS = 40, 12
 
@@ -42,29 +42,6 @@ def tiles(result: GameResult) -> list[Tile]:
     if sure and sure.stability is not None:
         found.append(Tile("Recurs", share(sure.stability), "when the seeds are drawn again"))
     return found
-
-
-def solutions(result: GameResult, most: int = 4) -> dict[str, Solution]:
-    """By name. Of a double oracle, only the equilibrium holds for the whole game."""
-    several = len(result.equilibria) > 1
-    named: dict[str, Solution | None] = {
-        f"Equilibrium {place}" if several else "Equilibrium": each
-        for place, each in enumerate(result.equilibria[:most], start=1)
-    }
-    if not result.search:
-        named |= {"Maximin": result.maximin, "Stackelberg": result.stackelberg}
-        named["Replicator"] = result.dynamics.outcome
-        named["Coalition"] = result.rivalry and result.rivalry.coalition
-    return {name: each for name, each in named.items() if each}
-
-
-def mix_table(solution: Solution) -> Table:
-    rows = [
-        [side, name, share(chance)]
-        for side, mix in (("Attacker", solution.attacker), ("Defender", solution.defender))
-        for name, chance in played(mix).items()
-    ]
-    return Table(["Side", "Strategy", "Share of play"], rows)
 
 
 def grid(result: GameResult) -> dict[str, list[Square]]:

@@ -1,22 +1,22 @@
-"""A solved game in words and tables, for both the terminal and the page."""
+"""A solved game in words, for both the terminal and the page."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from math import floor, log10
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..simulator.game import GameResult, PayoffTable, Solution
-from ..simulator.game.solutions import Mix, played
+from ..simulator.game import GameResult, PayoffTable, Solution, Utility
+from ..simulator.game.analysis import DWARFED
 from . import threat
-from .tables import MISSING, Table, counted, listed
+from .game_tables import MOST_EQUILIBRIA, payoff_table, solution_table
+from .game_terms import MOST_NAMED, Numbers, attack_name, mix_name, share
+from .tables import Table, counted, listed
 
 if TYPE_CHECKING:
     from ..simulator.studies import Preview
 
-_MOST_NAMED = 5
-_MOST_EQUILIBRIA = 8
-_MOST_ROWS, _MOST_COLUMNS = 30, 8
+_ROUNDING = 1e-9
+"""As a share of a side's range of payoffs."""
 
 
 def for_terminal(result: "GameResult | PayoffTable | Preview") -> Iterator[str | Table]:
@@ -24,7 +24,10 @@ def for_terminal(result: "GameResult | PayoffTable | Preview") -> Iterator[str |
         yield conclusion(result)
         if (table := payoff_table(result)).rows:
             yield table
-        yield from (payoff_note(result), solution_table(result), *findings(result))
+        yield payoff_note(result)
+        if result.utility:
+            yield utility_note(result.utility)
+        yield from (solution_table(result), *findings(result))
     elif isinstance(result, PayoffTable):
         yield f"The table is in order: {_size(result)}."
     else:
@@ -35,21 +38,22 @@ def for_terminal(result: "GameResult | PayoffTable | Preview") -> Iterator[str |
 
 def conclusion(result: GameResult) -> str:
     first, number = result.equilibria[0], Numbers(result.table)
-    if number.is_large(first.regret):
+    count = f"{len(result.equilibria)} equilibria" + " found" * (not result.complete)
+    if _is_a_miss(result.table, first):
         opening = f"No equilibrium was found. In the nearest play, of regret {first.regret:.2g},"
     elif len({number(each.defender_payoff) for each in result.equilibria}) > 1:
-        opening = f"In the worst for the defender of {len(result.equilibria)} equilibria,"
+        opening = f"In the worst for the defender of {count},"
     else:
-        opening = "In equilibrium,"
+        opening = f"In one of {count}," if result.equilibria[1:] else "In equilibrium,"
     attackers = "each rival plays" if result.table.rivals > 1 else "the attackers play"
     attack = (
-        f"the rivals play {_attack(first)}"
+        f"the rivals play {attack_name(first)}"
         if first.lineup
-        else f"{attackers} {_mix(first.attacker)}"
+        else f"{attackers} {mix_name(first.attacker)}"
     )
     useless = f", though {share(first.faulty)} of its models are of no use" if first.faulty else ""
     return (
-        f"{opening} the defender plays {_mix(first.defender)} and earns "
+        f"{opening} the defender plays {mix_name(first.defender)} and earns "
         f"{number(first.defender_payoff)}{useless}; {attack}, which earns an attacker "
         f"{number(first.attacker_payoff)}."
     )
@@ -59,53 +63,27 @@ def findings(result: GameResult) -> list[str]:
     """What else the solutions say, and how far to trust them."""
     parts = (_sureness, _coverage, _commitment, _rivalry, _dominance, _dynamics)
     # Only the equilibrium of a double oracle holds for the whole game.
-    return [text for part in parts[: 2 if result.search else None] if (text := part(result))]
+    found = [text for part in parts[: 2 if result.search else None] if (text := part(result))]
+    return [DWARFED] * result.table.means.dwarfed + found
 
 
-def solution_table(result: GameResult) -> Table:
-    number, several = Numbers(result.table), len(result.equilibria) > 1
-    named: dict[str, Solution | None] = {
-        f"Equilibrium {place}" if several else "Equilibrium": each
-        for place, each in enumerate(result.equilibria[:_MOST_EQUILIBRIA], start=1)
-    }
-    if not result.search:
-        named |= {"Maximin": result.maximin, "Stackelberg": result.stackelberg}
-        named["Replicator"] = result.dynamics.outcome
-
-    def row(name: str, each: Solution) -> list[str]:
-        sure = each.confidence
-        return [
-            name,
-            _attack(each),
-            _mix(each.defender) + " †" * bool(each.faulty),
-            number(each.attacker_payoff),
-            number(each.defender_payoff),
-            f"{each.regret:.1e}" if 0 < each.regret < number.least else number(each.regret),
-            share(sure.stability) if sure and sure.stability is not None else MISSING,
-        ]
-
-    headers = ["Solution", "Attackers", "Defender", "Attacker earns", "Defender earns", "Regret"]
-    rows = [row(name, each) for name, each in named.items() if each]
-    return Table([*headers, "Recurs"], rows).without_empty_columns()
-
-
-def payoff_table(result: GameResult) -> Table:
-    """It has no rows if it would be too large to read."""
-    table, number = result.table, Numbers(result.table)
-
-    def cell(lineup: Sequence[str], defender: str) -> str:
-        cells = table.at(lineup, defender)
-        earned = (np.mean([c.attacker_payoffs[s] for c in cells]) for s in dict.fromkeys(lineup))
-        kept = number(np.mean([each.defender_payoff for each in cells]))
-        return f"{', '.join(map(number, earned))} / {kept}" + " †" * any(c.fault for c in cells)
-
-    fits = len(table.lineups) <= _MOST_ROWS and len(table.defenders) <= _MOST_COLUMNS
-    rows = [
-        [attack, *(cell(lineup, defender) for defender in table.defenders)]
-        for attack, lineup in zip(table.attacks, table.lineups, strict=True)
-        if fits
-    ]
-    return Table(["Attackers", *table.defenders], rows)
+def utility_note(utility: Utility) -> str:
+    """Without it, a payoff of 1.2 means nothing."""
+    attacker = _sum(
+        (utility.success, "its attack's success"),
+        (-utility.poison_cost, "the share of its images that it stamps"),
+        (-utility.caught_penalty, "being caught"),
+    )
+    defender = _sum(
+        (utility.security, "(1 - mean success)"),
+        (utility.clean_accuracy, "clean accuracy"),
+        (utility.triggered_accuracy, "triggered accuracy"),
+        (-utility.compute_cost, "compute"),
+        (-utility.audit_cost, "audits"),
+        (-utility.repair_cost, "repairs"),
+        (-utility.false_alarm_cost, "false alarms"),
+    )
+    return f"An attacker earns {attacker}. The defender earns {defender}."
 
 
 def payoff_note(result: GameResult) -> str:
@@ -118,48 +96,6 @@ def payoff_note(result: GameResult) -> str:
         note += f" † includes models that were of no use ({', '.join(faults)})"
         note += ", which earn neither side anything." if result.utility else "."
     return f"{_size(table)}. {note}"
-
-
-def dominated_table(result: GameResult) -> Table:
-    number = Numbers(result.table)
-    rows = [
-        [
-            each.side.capitalize(),
-            each.strategy,
-            _mix(each.by),
-            "strictly" if each.strictly else "weakly",
-            number(each.margin),
-            str(each.round),
-            MISSING if each.stability is None else share(each.stability),
-        ]
-        for each in result.dominated
-    ]
-    headers = ["Side", "Strategy", "Dominated by", "How", "By at least", "Round", "Recurs"]
-    return Table(headers, rows).without_empty_columns()
-
-
-def response_table(result: GameResult) -> Table:
-    replies = result.best_responses
-    rows = [
-        [side, against, " or ".join(best) or "no one lineup"]
-        for side, each in (("Attackers", replies.attacker), ("Defender", replies.defender))
-        for against, best in each.items()
-    ]
-    return Table(["Side", "Against", "Best response"], rows)
-
-
-def strategy_table(result: GameResult) -> Table:
-    """Each strategy's changes to the base scenario."""
-    settings = result.settings or {"attacker": {}, "defender": {}}
-    groups = settings["attacker"].items()
-    rows = [["Attacker", name, "; and ".join(map(_changes, each))] for name, each in groups]
-    rows += [["Defender", name, _changes(each)] for name, each in settings["defender"].items()]
-    return Table(["Side", "Strategy", "Changes to the base"], rows)
-
-
-def utility_table(result: GameResult) -> Table:
-    weights = dict(result.utility or ())
-    return Table(["Weight", "Value"], [[key, f"{each:g}"] for key, each in weights.items() if each])
 
 
 def threat_model(result: GameResult) -> list[str]:
@@ -183,6 +119,22 @@ def threat_model(result: GameResult) -> list[str]:
     return [sides, source, knowledge]
 
 
+def _is_a_miss(table: PayoffTable, play: Solution) -> bool:
+    """Only the search among rivals can fail. Elsewhere a regret is rounding, however large."""
+    regrets = np.array([play.attacker_regret, play.defender_regret])
+    spreads = np.array([np.ptp(table.means.attacker), np.ptp(table.means.defender)])
+    return table.rivals > 1 and bool(((regrets > _ROUNDING * spreads) & (spreads > 0)).any())
+
+
+def _sum(*terms: tuple[float, str]) -> str:
+    parts = (
+        ("- " if weight < 0 else "+ ") + f"{abs(weight):g} x " * (abs(weight) != 1) + name
+        for weight, name in terms
+        if weight
+    )
+    return " ".join(parts).removeprefix("+ ") or "nothing"
+
+
 def _sureness(result: GameResult) -> str:
     if not (sure := result.equilibria[0].confidence):
         return "With one seed, nothing says how sure this is." if result.utility else ""
@@ -203,7 +155,7 @@ def _coverage(result: GameResult) -> str:
             "only the strategies that it tried."
         )
     count = len(result.equilibria)
-    more = f"game.json lists {count} equilibria. " * (count > _MOST_EQUILIBRIA)
+    more = f"game.json lists {count} equilibria. " * (count > MOST_EQUILIBRIA)
     if result.complete:
         return more.strip() or "There is no other equilibrium." * (count == 1)
     same = result.zero_sum and result.table.rivals == 1
@@ -214,16 +166,17 @@ def _coverage(result: GameResult) -> str:
 def _commitment(result: GameResult) -> str:
     number, safe, announced = Numbers(result.table), result.maximin, result.stackelberg
     text = (
-        f"Whatever the attackers do, the defender earns at least {number(safe.defender_payoff)} "
-        f"by playing {_mix(safe.defender)}."
+        f"Whichever attack it meets, the defender can expect at least "
+        f"{number(safe.defender_payoff)} by playing {mix_name(safe.defender)}."
     )
     if not announced:
         return text
-    if not number.is_large(announced.defender_payoff - result.equilibria[0].defender_payoff):
+    gain = announced.defender_payoff - result.equilibria[0].defender_payoff
+    if gain < max(number.least, _ROUNDING * np.ptp(result.table.means.defender)):
         return f"{text} Announcing its choice first gains it nothing."
     return (
-        f"{text} By announcing {_mix(announced.defender)} it can earn "
-        f"{number(announced.defender_payoff)}, as {_attack(announced)} is then a best reply."
+        f"{text} By announcing {mix_name(announced.defender)} it can earn "
+        f"{number(announced.defender_payoff)}, as {attack_name(announced)} is then a best reply."
     )
 
 
@@ -231,10 +184,12 @@ def _rivalry(result: GameResult) -> str:
     if not (rivalry := result.rivalry):
         return ""
     number, allied = Numbers(result.table), rivalry.coalition
-    span = f" ({' to '.join(map(number, rivalry.interval))})" if rivalry.interval else ""
+    verb, sign = ("gains", -1) if rivalry.cost <= -number.least else ("costs", 1)
+    ends = sorted(sign * end for end in rivalry.interval or ())
+    span = f" ({' to '.join(map(number, ends))})" if ends else ""
     return (
-        f"Rivalry costs an attacker {number(rivalry.cost)}{span}: a coalition would play "
-        f"{_mix(allied.attacker)} against {_mix(allied.defender)}, and earn "
+        f"Rivalry {verb} an attacker {number(sign * rivalry.cost)}{span}: a coalition would play "
+        f"{mix_name(allied.attacker)} against {mix_name(allied.defender)}, and earn "
         f"{number(allied.attacker_payoff)} each."
     )
 
@@ -242,7 +197,7 @@ def _rivalry(result: GameResult) -> str:
 def _dominance(result: GameResult) -> str:
     gone = [each for each in result.dominated if each.strictly]
     parts = [
-        f"the {whose} {listed(names, _MOST_NAMED)}"
+        f"the {whose} {listed(names, MOST_NAMED)}"
         for side, whose in (("attacker", "attackers'"), ("defender", "defender's"))
         if (names := [each.strategy for each in gone if each.side == side])
     ]
@@ -256,45 +211,9 @@ def _dynamics(result: GameResult) -> str:
     return f"{cycling}Replicator dynamics from even mixes {ending}."
 
 
-class Numbers:
-    """Payoffs to three places, or to as many as the table's spread needs."""
-
-    def __init__(self, table: PayoffTable) -> None:
-        means = table.means
-        spreads = [spread for side in (means.attacker, means.defender) if (spread := np.ptp(side))]
-        self._places = min(12, max(3, 2 - floor(log10(min(spreads, default=1)))))
-        self.least = 10**-self._places / 2
-
-    def __call__(self, amount: float | np.floating) -> str:
-        return f"{amount:z.{self._places}f}"
-
-    def is_large(self, amount: float) -> bool:
-        return amount >= self.least
-
-
 def _size(table: PayoffTable) -> str:
     rivals = f" for each of {table.rivals} rivals" * (table.rivals > 1)
     return (
         f"{counted(len(table.attackers), 'attack')}{rivals}, "
         f"{counted(len(table.defenders), 'defense')} and {counted(len(table.seeds), 'seed')}"
     )
-
-
-def _attack(solution: Solution) -> str:
-    return " + ".join(solution.lineup) if solution.lineup else _mix(solution.attacker)
-
-
-def _mix(mix: Mix) -> str:
-    # Dynamics bring a share ever nearer to 0, and never to it.
-    used = {name: chance for name, chance in played(mix).items() if chance >= 1e-4}
-    if len(used) == 1:
-        return next(iter(used))
-    return listed([f"{name} ({share(chance)})" for name, chance in used.items()], _MOST_NAMED)
-
-
-def share(chance: float) -> str:
-    return f"{chance:.0%}" if 0.005 < chance < 0.995 or chance in (0, 1) else f"{chance:.2%}"
-
-
-def _changes(changes: Mapping[str, Any]) -> str:
-    return ", ".join(f"{path} = {value}" for path, value in changes.items()) or "none"

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def write_page(path: Path, template: str, **values: Any) -> None:
-    """A template calls `attach` to store files beside the page, and gets a link to each."""
+def write_page(path: Path, template: str, replaces: Iterable[str] = (), **values: Any) -> None:
+    """A template calls `attach` to store files beside the page, and gets a link to each.
+
+    `replaces` names the figures that an earlier page may have had, and that tell of other results.
+    """
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
     folder = path.with_name(f"{path.stem}-figures")
@@ -38,7 +41,10 @@ def write_page(path: Path, template: str, **values: Any) -> None:
     environment.globals.update({"attach": attach})
     # A file's name may hold bytes that are no text.
     files[path] = environment.get_template(template).render(values).encode(errors="replace")
+    earlier = {folder / f"{name}.{form}" for name in replaces for form in ("svg", "pdf")}
     try:
+        for file in filter(Path.is_file, earlier - files.keys()):
+            file.unlink()
         for file, content in files.items():
             write_atomically(file, content)
     except OSError as error:

@@ -26,6 +26,7 @@ def write(result: StudyResult, path: Path) -> None:
     write_page(
         path,
         "study.html",
+        replaces=(*MEASURES, "detection"),
         result=result,
         text=study_text,
         figures=study_figures,

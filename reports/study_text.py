@@ -29,9 +29,10 @@ def for_terminal(result: StudyResult | Preview) -> Iterator[str | Table]:
 def conclusion(result: StudyResult) -> list[str]:
     """What the first measure came to, how sure that is, and how the detectors did."""
     values = [value for value in result.table.values if estimate(result.runs, value)]
+    values.sort(key=lambda value: value == "dpr")  # it is set, and no finding
     means = list(_extremes(result, values[0])) if values else []
     first, second = means, list(_detection(result))
-    if result.table.detection:
+    if _is_about_detectors(result):
         first, second = second, first
     return [*first, *second, standing(result.runs)]
 
@@ -95,6 +96,13 @@ def run_table(runs: Sequence[Record], values: Sequence[str] = ()) -> Table:
     ]
     names = list(runs[0].labels) if runs else []
     return Table([*names, "Seed", "Status", *(MEASURES[v].title for v in values), "Folder"], rows)
+
+
+def _is_about_detectors(result: StudyResult) -> bool:
+    """Every run is audited by `auto` unless it says otherwise, so that alone shows no interest."""
+    layout = result.table
+    kinds = {check.detector["kind"] for run in result.runs for check in run.checks}
+    return bool(layout.detection) and (layout.detection != layout.rows or kinds != {"auto"})
 
 
 def _amount(amount: float | None, value: str) -> str:

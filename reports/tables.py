@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 MISSING = "-"
-_NUMBER = re.compile(r"-|(≥ )?[-+]?[\d.,–]+( ?(%|s)|e[-+]\d+)?( [±(].*|[ †‡*]+)?")
+_NUMBER = re.compile(r"-( [†‡*]+)?|(≥ )?[-+]?[\d.,–]+( ?(%|s)|e[-+]\d+)?( [±(].*|[ †‡*]+)?")
 
 
 class Table(NamedTuple):

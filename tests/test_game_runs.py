@@ -6,7 +6,7 @@ import pytest
 from backfire.defenses import CutMix
 from backfire.defenses.detectors import Audited
 from backfire.learning import InputError
-from backfire.reports import game_text
+from backfire.reports import game_tables, game_text
 from backfire.simulator import Game, Study, Utility, load_game, run, solve_game
 from backfire.simulator.documents import built_in_documents
 from backfire.simulator.game import preview_game
@@ -95,7 +95,7 @@ def test_a_diverged_model_is_marked_and_is_no_defense(measured):
     (cell,) = measured.table.at("patch", "ruin")
     assert (cell.fault, cell.defender_payoff) == ("diverged", -1)
     assert [each.defender["none"] for each in measured.equilibria] == [1]
-    assert game_text.payoff_table(measured).rows[1][2] == "0.000 / -1.000 †"
+    assert game_tables.payoff_table(measured).rows[1][2] == "0.000 / -1.000 †"
     assert "diverged" in (measured.folder / "payoffs.csv").read_text("utf-8")
 
 
@@ -237,3 +237,10 @@ def test_the_cifar_game_repeats_the_very_runs_of_the_defenses_study(toy_file):
     assert game.base_scenario.data == study.points()[0].scenario.data
     ours = keys(game.study(cells).vary(data))
     assert len(ours) == 12 and ours <= keys(study.vary(data))
+
+
+@pytest.mark.parametrize("attackers", [{"count": 2}, "badnet", ["badnet"]])
+def test_a_base_with_misshapen_attackers_is_refused(attackers):
+    game = Game(base={"attackers": attackers}, attacker=ATTACKS, defender=DEFENSES)
+    with pytest.raises(InputError, match="double brackets"):
+        preview_game(game)

@@ -3,11 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from backfire.learning import InputError
 from backfire.reports import game_text
-from backfire.simulator.game import PayoffTable, load_game, read_table, solve_game
+from backfire.simulator.game import PayoffTable, Utility, load_game, read_table, solve_game
 
 HEADER = "attacker,defender,attacker_payoff,defender_payoff\n"
 ROWS = "patch,none,0.9,0.1\npatch,vét,0.1,-0.25\nblend,none,0.5,0.5\nblend,vét,0.75,1\n"
@@ -122,6 +123,7 @@ def test_names_stay_text_in_the_exported_file():
 def test_a_stored_game_opens_whole_or_says_why_not():
     result = solve_game(saved(PLAIN), out="solved")
     assert load_game("solved") == result.replace(folder=Path("solved"))
+    assert solve_game("solved/game.json", out="again").equilibria == result.equilibria
     text = Path("solved/game.json").read_text("utf-8")
     for damaged, message in (
         (text[:-40], "not a solved"),
@@ -162,3 +164,32 @@ def test_the_command_solves_a_table_without_torch():
     assert found["attacker"] == pytest.approx({"a": 0.4, "b": 0.6}) and found["regret"] < 1e-12
     assert found["defender"] == pytest.approx({"x": 0.4, "y": 0.6})
     assert Path(answer["folder"], "report.html").is_file()
+
+
+@pytest.mark.parametrize(("gain", "loss"), [(1e15, 1e15), (1e9, 1e-6), (1e-15, 1e-15)])
+def test_an_equilibrium_is_reported_in_any_units(gain, loss):
+    table = np.array([[7, 1, 3], [2, 9, 4], [5, 2, 11]]) / 3
+    result = solve_game(PayoffTable.of_matrices(table * gain, -table * loss))
+    text, found = game_text.conclusion(result), result.equilibria[0]
+    assert text.startswith("In equilibrium,")
+    assert float(text.split()[-1][:-1]) == pytest.approx(found.attacker_payoff, rel=0.01, abs=0)
+    assert "gains it nothing" in " ".join(game_text.findings(result))
+
+
+def test_equilibria_that_pay_the_defender_alike_are_not_passed_off_as_one():
+    result = solve_game(PayoffTable.of_matrices([[3, 0], [0, 2]], [[1, 1], [1, 1]]))
+    assert game_text.conclusion(result).startswith("In one of 4 equilibria,")
+
+
+@pytest.mark.parametrize(("never", "warned"), [(-1e3, False), (-1e12, True)])
+def test_a_penalty_that_dwarfs_the_other_payoffs_is_warned_of(never, warned, caplog):
+    result = solve_game(PayoffTable.of_matrices([[0.3, 0.2], [0.6, 0.7], [0.65, never]]))
+    assert ("may be wrong" in caplog.text) == warned != result.complete
+    assert ("may be wrong" in game_text.findings(result)[0]) == warned
+
+
+def test_the_utility_is_spelt_out():
+    assert game_text.utility_note(Utility(caught_penalty=0.2, clean_accuracy=2, audit_cost=1)) == (
+        "An attacker earns its attack's success - 0.2 x being caught. "
+        "The defender earns (1 - mean success) + 2 x clean accuracy - audits."
+    )

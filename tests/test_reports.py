@@ -16,6 +16,7 @@ from backfire.learning.errors import InputError
 from backfire.reports import audit_text, game_grid, rivals, round_text, run_text, study_text
 from backfire.reports.figures import label
 from backfire.reports.rates import rate_of
+from backfire.reports.tables import Table
 from backfire.reports.threat import threat_model
 from backfire.simulator import PayoffTable, run, solve_game
 from backfire.simulator.interference import interference
@@ -198,3 +199,26 @@ def test_a_long_name_keeps_both_its_ends():
 
 def test_latex_takes_no_ligature_or_control_character_from_a_name():
     assert "a-{}-b c & 1" in Sheet("", ["", ""], [["a--b\0c", "1"]], 1).to_latex()
+
+
+def test_a_study_leads_with_its_detectors_only_if_it_chose_them():
+    def headline(detector):
+        result = study({"none": [1.0], "ours": [0.0]}, name=detector)
+        table = result.table.replace(detection=result.table.rows)  # as a study fills it in
+        return study_text.conclusion(result.replace(table=table))[0]
+
+    assert headline("auto").startswith("Attack success ranges")
+    assert headline("mmbd").startswith("The detector mmbd")
+
+
+def test_a_cell_with_no_runs_leaves_its_column_numeric():
+    assert Table(["asr"], [["93.2 ± 3.0 (2.7)"], ["- †"]]).is_numeric(0)
+
+
+def test_no_figure_of_an_earlier_solution_is_left():
+    reports.write(solve_game(PayoffTable.of_matrices([[1, -1], [-1, 1]]), out="game"))
+    figures = Path("game/report-figures")
+    (figures / "equilibrium.pdf").rename(figures / "mine.pdf")
+    assert (figures / "equilibrium.svg").is_file()
+    reports.write(solve_game(PayoffTable.of_matrices([[1]]), out="game"))
+    assert {file.stem for file in figures.iterdir()} == {"best-responses", "replicator", "mine"}

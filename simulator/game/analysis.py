@@ -1,5 +1,6 @@
 """Every solution of a table."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,17 +16,24 @@ from .solvers.equilibria import best_defenses, equilibria, stable_lineups
 from .solvers.replicator import replicate
 from .tables import PayoffTable
 
+DWARFED = (
+    "One payoff is so far from the others that they may count as tied, and the solutions may be "
+    "wrong. If it only rules a play out, a thousand times the others' size will do."
+)
+
 
 def analyse(table: PayoffTable) -> Solutions:
     """Solve a table in every way, storing nothing."""
     judge = Judge.of(table.attackers, table.defenders, table.rivals, table.cells)
     payoffs = judge.means
+    if payoffs.dwarfed:
+        logging.getLogger("backfire").warning(DWARFED)
     beaten, alive = eliminated(payoffs)
     plays, complete = equilibria(payoffs, alive)
     announced = stackelberg(payoffs)
     return Solutions(
         equilibria=tuple(map(judge.equilibrium, plays)),
-        complete=complete,
+        complete=complete and not payoffs.dwarfed,
         zero_sum=payoffs.zero_sum,
         maximin=judge.commitment(maximin(payoffs), maximin),
         stackelberg=announced and judge.commitment(announced, stackelberg),

@@ -135,7 +135,10 @@ class Game(Settings):
     def study(self, profiles: Iterable[Profile]) -> Study:
         """The runs of these profiles, on one axis in their order."""
         base = self._base()
-        shared, *more = base.get("attackers") or [{}]
+        groups = base.get("attackers") or [{}]
+        if not (isinstance(groups, list) and isinstance(groups[0], dict)):
+            raise InputError("base: attackers should be a table in [[double brackets]]")
+        shared, *more = groups
         if more:
             raise InputError("base: it has several [[attackers]] tables; put them in a strategy")
         cases = []

@@ -112,6 +112,11 @@ class Payoffs:
         """Whether the defender's loss is the attackers' gain, in whatever units."""
         return bool(np.ptp(_stretched(self.coalition) + self.scaled.defender) <= TIE)
 
+    @cached_property
+    def dwarfed(self) -> bool:
+        """Whether a vast payoff, such as -1e9 for "never", leaves the others as good as tied."""
+        return _is_dwarfed(self.attacker) or _is_dwarfed(self.defender)
+
     def restricted(self, attackers: Sequence[int], defenders: Sequence[int]) -> Self:
         """With only these strategies, each list in rising order."""
         gone = np.delete(np.arange(len(self.attacker)), attackers)
@@ -170,6 +175,13 @@ def as_mix(weights: ArrayLike) -> Floats:
     weights = np.asarray(weights, dtype=float)
     kept = np.where(weights > 1e-12 * weights.max(), weights, 0)
     return kept / kept.sum()
+
+
+def _is_dwarfed(payoffs: Floats) -> bool:
+    levels = np.unique(payoffs)
+    steps = np.diff(levels)
+    steps = np.sort(steps[steps > 1e-9 * np.maximum(1, np.abs(levels[1:]))])  # not mere rounding
+    return bool(len(steps) and steps[(len(steps) - 1) // 2] < 1_000 * TIE * np.ptp(levels))
 
 
 def _stretched(payoffs: Floats) -> Floats:

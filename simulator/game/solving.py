@@ -95,6 +95,8 @@ def _read(source: str | Path) -> "Game | PayoffTable | GameResult":
         raise InputError(f"'{path}' is a workbook; save its sheet as CSV UTF-8")
     if path.suffix.lower() in _TABLE_SUFFIXES:
         return read_table(path)
+    if path.name == "game.json":
+        return load_game(path.parent)
     if path.is_dir() and str(source) != path.name:
         return load_game(path)
     from ..documents import built_in_documents
