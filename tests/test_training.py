@@ -139,7 +139,8 @@ def test_early_stopping_keeps_the_best_epoch(images):
 
 def test_an_epoch_shows_every_chosen_row_and_extra_image(images):
     job = Job(rows=torch.arange(10, 30), extra=images[:3])
-    batches = list(Batches(job, images, 5, Training(batch_size=8), 0).epoch(generator(0)))
+    source = Batches(job, images, 5, Training(batch_size=8), 0)
+    batches = [source.finish(*stored) for stored in source.epoch(generator(0))]
     assert [len(batch.rows) for batch in batches] == [8, 8, 8]
     rows = torch.cat([batch.rows for batch in batches])
     assert set(rows.tolist()) == {*range(10, 30), 192, 193, 194}

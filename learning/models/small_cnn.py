@@ -24,7 +24,15 @@ class SmallCnn(Model):
             pool = MaxPool(inplace=True, before_relu=True)
             layers += [nn.Conv2d(before, after, 3, padding=1), pool, nn.ReLU()]
         head = [_TinyLinear(32, 32), nn.ReLU(), _TinyLinear(32, classes)]
-        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), *head)
+        return nn.Sequential(*layers, _GlobalMean(1), nn.Flatten(), *head)
+
+
+class _GlobalMean(nn.AdaptiveAvgPool2d):
+    """Sums and then divides, so that the gradient is only ever a broadcast of channels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        places = input.permute(0, 2, 3, 1).flatten(1, 2)
+        return (places.sum(1) / places.shape[1])[:, :, None, None]
 
 
 class _TinyLinear(nn.Linear):

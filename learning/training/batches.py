@@ -1,6 +1,7 @@
 """A job's images, resident on the device and served as augmented batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
@@ -12,7 +13,19 @@ from ..seeds import generator
 from .jobs import Batch, Job
 from .recipes import Training
 
-_VALUES_AT_ONCE = {"cpu": 400_000, "cuda": 25_000_000}
+_BYTES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
+
+
+class Finish(NamedTuple):
+    """Makes a batch of stored images with no random draw, so a replayed step can include it."""
+
+    classes: int
+    flip: bool
+
+    def __call__(self, pixels: Tensor, labels: Tensor, rows: Tensor) -> Batch:
+        images = mirror_half(to_float(pixels)) if self.flip else to_float(pixels)
+        images = images.contiguous(memory_format=torch.channels_last)
+        return Batch(images, as_targets(labels, self.classes), rows)
 
 
 class Batches:
@@ -31,28 +44,31 @@ class Batches:
         if not len(self._rows):
             raise InputError(f"there are no images left to train {job.name!r} on")
         self.size = min(training.batch_size, len(self._rows))
+        plain = not (job.transforms or training.shift) and self._labels.ndim == 1
+        self.finish = Finish(classes, bool(training.flip)) if plain else None
 
     def __len__(self) -> int:
         return -(-len(self._rows) // self.size)
 
-    def epoch(self, rng: Generator) -> Iterator[Batch]:
-        """Every image once. The last batch is filled from the first, so all have one shape."""
+    def epoch(self, rng: Generator) -> Iterator[Sequence[Tensor]]:
+        """Every image once. The last batch is filled from the first, so all have one shape.
+
+        These are `Batch`es, or if there is a `finish`, what it makes them from.
+        """
         order = self._rows[torch.randperm(len(self._rows), generator=rng, device=rng.device)]
         order = torch.cat([order, order[: -len(order) % self.size]])
         # Several batches are fetched at once, in as few operations as one.
-        budget = _VALUES_AT_ONCE[order.device.type] // (self.size * self._pixels[0].numel())
-        for rows in order.split(self.size * max(1, budget)):
-            fetched = to_float(take(self._pixels, rows)), self._targets(rows), rows
-            for batch in map(Batch, *(tensor.split(self.size) for tensor in fetched)):
-                for transform in self._job.transforms:
-                    batch = transform(batch, rng)
-                yield batch._replace(images=self._augment(batch.images, rng))
+        at_once = _BYTES_AT_ONCE[order.device.type] // (self.size * self._pixels[0].numel())
+        for rows in order.split(self.size * max(1, at_once)):
+            fetched = take(self._pixels, rows), self._labels[rows], rows
+            for stored in zip(*(tensor.split(self.size) for tensor in fetched), strict=True):
+                yield stored if self.finish else self._varied(*stored, rng)
 
     def validation_loss(self, model: nn.Module) -> float | None:
         if not len(self._validation_rows):
             return None
         logits = infer(model, take(self._pixels, self._validation_rows))
-        targets = self._targets(self._validation_rows).cpu()
+        targets = as_targets(self._labels[self._validation_rows], self._classes).cpu()
         return nn.functional.cross_entropy(logits, targets).item()
 
     def _append(self, extra: Images) -> None:
@@ -61,23 +77,24 @@ class Batches:
         self._pixels = torch.cat([self._pixels, extra.pixels])
         soft = self._labels.ndim == 2
         self._labels = torch.cat(
-            [self._labels, self._one_hot(extra.labels) if soft else extra.labels]
+            [self._labels, as_targets(extra.labels, self._classes) if soft else extra.labels]
         )
 
-    def _targets(self, rows: Tensor) -> Tensor:
-        labels = self._labels[rows]
-        return labels if labels.ndim == 2 else self._one_hot(labels)
-
-    def _one_hot(self, labels: Tensor) -> Tensor:
-        zeros = torch.zeros(len(labels), self._classes, device=labels.device)
-        return zeros.scatter_(1, labels[:, None], 1.0)
-
-    def _augment(self, images: Tensor, rng: Generator) -> Tensor:
-        if self._training.flip:
-            images = mirror_half(images)
+    def _varied(self, pixels: Tensor, labels: Tensor, rows: Tensor, rng: Generator) -> Batch:
+        batch = Batch(to_float(pixels), as_targets(labels, self._classes), rows)
+        for transform in self._job.transforms:
+            batch = transform(batch, rng)
+        images = mirror_half(batch.images) if self._training.flip else batch.images
         if self._training.shift:
             images = shift(images, self._training.shift, rng)
-        return images.contiguous(memory_format=torch.channels_last)
+        return batch._replace(images=images.contiguous(memory_format=torch.channels_last))
+
+
+def as_targets(labels: Tensor, classes: int) -> Tensor:
+    """Class probabilities, whether the labels are those or classes."""
+    if labels.ndim == 2:
+        return labels
+    return torch.zeros(len(labels), classes, device=labels.device).scatter_(1, labels[:, None], 1.0)
 
 
 def mirror_half(images: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from ..models import Blueprint, Classifier
 from ..packing import Array, to_device
 from ..seeds import global_generator
 from ..settings import Settings
-from .batches import Batches
+from .batches import Batches, Finish
 from .jobs import Constraint, Job, LossTerm
 from .loop import Watcher, run_epochs
 from .optimizer import Optimizer
@@ -49,9 +49,16 @@ class LocalTrainer:
         static = blueprint.model.static
         seedless = static or not _draws(model, torch.zeros(2, *blueprint.shape, device=device))
 
-        def new_step(training: Training, batch_size: int, losses: Sequence[LossTerm] = ()) -> Step:
+        def new_step(
+            training: Training,
+            batch_size: int,
+            finish: Finish | None,
+            losses: Sequence[LossTerm] = (),
+        ) -> Step:
             optimizer = Optimizer(model.parameters(), training)
-            return Step(model, optimizer, losses, batch_size, static=static, seedless=seedless)
+            return Step(
+                model, optimizer, losses, batch_size, finish, static=static, seedless=seedless
+            )
 
         self._new_step, self._kept_step = new_step, lru_cache(_STEPS_KEPT)(new_step)
 
@@ -73,9 +80,9 @@ class LocalTrainer:
         weights = weights.to(self._device)
         batches = Batches(job, images, self._blueprint.classes, training, seed)
         if job.losses:  # they may hold this round's tensors
-            step = self._new_step(training, batches.size, job.losses)
+            step = self._new_step(training, batches.size, batches.finish, job.losses)
         else:
-            step = self._kept_step(training, batches.size)  # pyright: ignore[reportArgumentType]
+            step = self._kept_step(training, batches.size, batches.finish)  # pyright: ignore[reportArgumentType]
         step.optimizer.reset()
         step.take_totals()
         self._load(weights)

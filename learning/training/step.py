@@ -12,6 +12,7 @@ from ..devices import keep_to_one_thread
 from ..graphs import Replayed
 from ..inference import device_of
 from ..models import Classifier
+from .batches import Finish
 from .jobs import Batch, LossTerm
 from .optimizer import Optimizer
 
@@ -42,6 +43,7 @@ class Step:
         optimizer: Optimizer,
         losses: Sequence[LossTerm],
         batch_size: int,
+        finish: Finish | None,
         *,
         static: bool,
         seedless: bool = False,
@@ -60,7 +62,7 @@ class Step:
 
         def gradients(*part: Tensor) -> tuple[Tensor, ...]:
             """This part's share of the batch's loss and accuracy, then of each gradient."""
-            batch = Batch(*part)
+            batch = (finish or Batch)(*part)
             with torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False):
                 logits = model(batch.images).float()
                 loss = nn.functional.cross_entropy(logits, batch.targets)
@@ -83,7 +85,7 @@ class Step:
         self._lanes = [prepared(gradients) for _ in range(lanes if lanes > 1 else 0)]
         self._helpers = ThreadPoolExecutor(lanes, "lane", keep_to_one_thread)
 
-    def __call__(self, batch: Batch) -> None:
+    def __call__(self, batch: Sequence[Tensor]) -> None:
         if not self._lanes:
             return self._whole(*batch)
         parts = zip(*(tensor.chunk(self.lanes) for tensor in batch), strict=True)
