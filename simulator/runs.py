@@ -128,7 +128,7 @@ def _check_needs(cast: Cast) -> None:
         raise InputError(f"defense: {defense.name} needs a protocol.defender_share above 0")
     if isinstance(defense, Defense):
         try:
-            defense.check(len(defender.rows), cast.blueprint.classes)
+            defense.check_share(len(defender.rows), cast.blueprint.classes)
         except InputError as error:
             raise InputError(f"defense: {error}") from None
     if repair and not len(defender.rows):

@@ -71,7 +71,7 @@ class Defense(Method):
         """What the pool must hold. A scenario without it is refused before any training."""
         return set()
 
-    def check(self, trusted: int, classes: int) -> None:
+    def check_share(self, trusted: int, classes: int) -> None:
         """Refuse a defender's share of `trusted` images that is too small, before any training."""
 
     @abstractmethod

@@ -28,13 +28,13 @@ class _SelfPoisoning(Defense):
     def needs(self) -> set[Prerequisite]:
         return {"trusted rows"}
 
-    def check(self, trusted: int, classes: int) -> None:
+    def check_share(self, trusted: int, classes: int) -> None:
         if not self._count(trusted):
             raise InputError(f"{self.name} would stamp none of the defender's {trusted} images")
 
     def fit(self, pool: Pool, train: Train) -> Defended:
         own, rng = pool.trusted_rows(), pool.generator("own triggers")
-        self.check(len(own), pool.blueprint.classes)
+        self.check_share(len(own), pool.blueprint.classes)
         count = self._count(len(own))
         rows = own[torch.randperm(len(own), generator=rng)[:count]]
         groups = rows.tensor_split(min(self.triggers, count))

@@ -36,7 +36,7 @@ class CrossVetting(Defense, Thresholds):
     def needs(self) -> set[Prerequisite]:
         return {"other agents", "trusted rows"}
 
-    def check(self, trusted: int, classes: int) -> None:
+    def check_share(self, trusted: int, classes: int) -> None:
         if trusted < (needed := 2 * self.folds * classes):
             raise InputError(
                 f"{self.name} needs {needed} images in the defender's share, which has "
@@ -44,7 +44,7 @@ class CrossVetting(Defense, Thresholds):
             )
 
     def fit(self, pool: Pool, train: Train) -> Defended:
-        self.check(len(pool.trusted_rows()), pool.blueprint.classes)
+        self.check_share(len(pool.trusted_rows()), pool.blueprint.classes)
         folds = self._deal(pool)
         judged = folds[pool.owners != DEFENDER].unique().tolist()
         jobs = [self._judge(pool, folds, fold, len(judged)) for fold in judged]
