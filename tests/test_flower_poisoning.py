@@ -75,6 +75,9 @@ def test_augmentation_comes_after_the_trigger():
         ({"data": (PIXELS.reshape(40, -1), LABELS)}, "1 or 3 channels"),
         ({"data": (PIXELS, LABELS[:5])}, "40 images but 5 labels"),
         ({"data": (PIXELS, np.eye(4)[LABELS])}, "one class number"),
+        ({"data": (list(PIXELS), list(LABELS))}, r"one class number, not \d+ values$"),
+        ({"data": TensorDataset(torch.from_numpy(PIXELS))}, r"should be \(image, label\)"),
+        ({"data": PIXELS}, r"should be \(image, label\)"),
         ({"classes": 3}, "from 0 to 2"),
         ({"attack": {"poison_count": 99}}, "the maximum is 30"),
         ({"attack": {"dpr": 0.1}}, "use poison_rate"),
@@ -119,3 +122,8 @@ def test_scores_tell_a_blind_model_from_a_backdoored_one(device):
     scores = score(1, ArrayRecord([Lookup().known.numpy(), np.array(2)]))
     assert (scores["clean_accuracy"], scores["a/asr"], scores["b/asr"]) == (1, 1, 0)
     assert model.training and model.answer == -1
+
+
+def test_several_attacks_need_names():
+    with pytest.raises(InputError, match="a dict of them by name"):
+        AttackScorer(nn.Flatten(), (PIXELS, LABELS), [poisoned(), poisoned()])

@@ -37,6 +37,8 @@ class Examples:
         self._image, self._label = 0, 1
         if isinstance(first, Mapping):
             self._image, self._label = _key(first, _IMAGE_KEYS), _key(first, _LABEL_KEYS)
+        elif not isinstance(first, Sequence) or len(first) < 2:
+            raise InputError("each item of the dataset should be (image, label), or a dict")
         self._example = first[self._image]
         self._sample = _tensor(self._example)
         self._channels_first = _has_channels_first(self._sample.shape)
@@ -110,7 +112,8 @@ def _tensor(image: Any) -> Tensor:
 def _class_of(label: Any) -> int:
     values = label.reshape(-1).tolist() if hasattr(label, "reshape") else [label]
     if len(values) != 1 or not isinstance(values[0], int | float) or values[0] % 1:
-        raise InputError(f"a label should be one class number, not {label!r}")
+        shown = f"{len(values)} values" if len(values) != 1 else f"{label!r:.80}"
+        raise InputError(f"a label should be one class number, not {shown}")
     return int(values[0])
 
 

@@ -41,6 +41,8 @@ class AttackScorer:
         named = attacks if isinstance(attacks, Mapping) else {"": attacks}
         self._attacks = {}
         for name, poisoned in named.items():
+            if not isinstance(poisoned, Poisoned):
+                raise InputError("give one Poisoned, or a dict of them by name")
             attacker = poisoned.attacker
             if attacker.scene.shape != self._test.shape:
                 shapes = f"{tuple(self._test.shape)}, the attacker's {tuple(attacker.scene.shape)}"
