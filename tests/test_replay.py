@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from torch import nn
 
-from backfire.learning import Blueprint, Images, Job, QuickCnn, SmallCnn, Training
+from backfire.learning import Blueprint, Images, Job, Model, QuickCnn, SmallCnn, Training
 from backfire.learning.graphs import Replayed
 from backfire.learning.seeds import CPU, generator
 from backfire.learning.training import step, train
@@ -87,3 +88,43 @@ def test_a_tape_is_true_to_unusual_operations(function):
     replayed = Replayed(function, CPU)
     for values in torch.rand(6, 2, generator=generator(0)):
         assert replayed(values).equal(function(values))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, values):
+        self.steps = self.steps + self.training
+        return values
+
+
+class Counted(Model):
+    def __call__(self, shape, classes):
+        return nn.Sequential(nn.Flatten(), nn.Linear(432, classes), Counting())
+
+
+class StaticCounted(Counted):
+    static = True
+
+
+@pytest.mark.parametrize("model", [Counted(), StaticCounted()], ids=["plain", "static"])
+def test_a_buffer_that_is_assigned_anew_is_trained_and_sent(images, device, model):
+    blueprint = Blueprint(model=model, shape=images.shape, classes=5)
+    training, trainer = Training(epochs=1, batch_size=40), LocalTrainer(blueprint, device)
+    trained = train(Job(), images, blueprint, training, seed=0, device=device)
+    assert trained.weights["2.steps"] == 10
+    weights = trainer.layout.flatten(trained.weights)
+    for _ in range(2):
+        update = trainer(Job(), images, weights, training, seed=0, stage=Stage(1, 2))
+        assert update.change[-1] == 10
+
+
+def test_a_client_with_one_image_trains_a_model_whose_maps_shrink_to_a_pixel(images, device):
+    lone = images[:1].replace(pixels=images.pixels[:1, :8, :8])
+    blueprint = Blueprint(model=QuickCnn(width=8), shape=lone.shape, classes=5)
+    trainer = LocalTrainer(blueprint, device)
+    weights = trainer.layout.flatten(blueprint.build().weights())
+    update = trainer(Job(), lone, weights, Training(epochs=1), seed=0, stage=Stage(1, 2))
+    assert update.change.isfinite().all() and update.change.any()

@@ -43,7 +43,8 @@ class Batches:
             self._append(job.extra)
         if not len(self._rows):
             raise InputError(f"there are no images left to train {job.name!r} on")
-        self.size = min(training.batch_size, len(self._rows))
+        # A lone image fills a batch of two, as BatchNorm can refuse a batch of one.
+        self.size = min(training.batch_size, max(2, len(self._rows)))
         plain = not (job.transforms or training.shift) and self._labels.ndim == 1
         self.finish = Finish(classes, bool(training.flip)) if plain else None
 

@@ -18,7 +18,7 @@ from .jobs import Constraint, Job, LossTerm
 from .loop import Watcher, run_epochs
 from .optimizer import Optimizer
 from .recipes import Training
-from .step import Step
+from .step import Step, buffers_in_place
 
 _STEPS_KEPT = 8  # one for each recipe and batch size
 
@@ -121,7 +121,7 @@ def _draws(model: Classifier, images: Tensor) -> bool:
     source = (
         torch.cuda.default_generators[device.index] if images.is_cuda else torch.default_generator
     )
-    with global_generator(0, device=device):
+    with global_generator(0, device=device), buffers_in_place(model):
         before = source.get_state()
         model(images)
         return not source.get_state().equal(before)

@@ -1,7 +1,8 @@
 """One update of a model's weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -34,6 +35,22 @@ def count_lanes(model: Classifier, threads: int, batch_size: int) -> int:
     return max(1, min(threads, _MOST_LANES, batch_size // _FEWEST_LANE_IMAGES))
 
 
+@contextmanager
+def buffers_in_place(model: nn.Module) -> Iterator[None]:
+    """A layer may assign a buffer anew, but replays and a client's trainer know it by address."""
+    buffers = [
+        (layer, name, buffer)
+        for layer in model.modules()
+        for name, buffer in layer._buffers.items()
+        if buffer is not None
+    ]
+    yield
+    for layer, name, old in buffers:
+        new = layer._buffers.get(name)
+        if new is not old and new is not None and new.shape == old.shape:
+            layer._buffers[name] = old.copy_(new.detach())
+
+
 class Step:
     """Updates the model on batches of one shape. Totals stay on the device until they are taken."""
 
@@ -60,6 +77,7 @@ class Step:
             device.type == "cuda" or _parameters(model) < _SMALL_MODEL_PARAMETERS
         )
 
+        @buffers_in_place(model)
         def gradients(*part: Tensor) -> tuple[Tensor, ...]:
             """This part's share of the batch's loss and accuracy, then of each gradient."""
             batch = (finish or Batch)(*part)
