@@ -144,8 +144,10 @@ def _lives(result: Result) -> Iterator[str]:
     text = f"Success reached {FADED:.0%} in some round for {len(lives):,} of {len(attackers):,}"
     text += " attackers"
     if faded := [life.rounds for life in lives if life.faded]:
-        text += f"; for {len(faded):,} it was under that again"
-        text += f" a median of {counted(median_low(faded), 'round')} after their last attack"
+        wait = median_low(faded)
+        when = f"{counted(wait, 'round')} after" if wait else "by"
+        text += f"; for {len(faded):,} it was under that again {when} the last attack"
+        text += ", at the median" * (len(faded) > 1)
     yield f"{text}."
 
 

@@ -163,7 +163,7 @@ def _detection(result: StudyResult) -> Iterator[str]:
     clauses = [
         template.format(f"{round(each[best].times, 1):g} of {each[best].out_of:,}")
         for template, each in (
-            ("named exactly the targets of {} backdoored models", hits),
+            ("named exactly the targets of {} models whose attacks worked", hits),
             ("accused {} clean models", alarms),
         )
         if best in each

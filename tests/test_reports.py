@@ -99,6 +99,20 @@ def test_a_backdoors_life_is_told(toy_result, success, sentence, lifespan):
     assert round_text.lifespan(result, 0) == lifespan
 
 
+def test_a_backdoor_that_faded_under_attack_is_not_said_to_last_0_rounds(toy_result):
+    result = with_attackers(toy_result, {}, {})
+    rounds = [{"asr": [rate, 0], "attackers": [1, 2]} for rate in (0.6, 0.3)]
+    assert "for 1 it was under that again by the last attack." in said(federated(result, *rounds))
+
+
+def test_an_audit_that_names_one_of_two_targets_does_not_pass_for_whole(toy_result):
+    result = with_attackers(toy_result, aiming(1, [], asr=0.4), aiming(2, [], asr=0.4))
+    found = finding().replace(verdict="backdoor", suspects=[1])
+    assert "in class bee; it did not name the weak one in class cat." in said(
+        result.replace(audit=[found])
+    )
+
+
 def test_the_aggregators_choices_are_told_by_side_and_round(toy_result):
     result = federated(
         toy_result,
