@@ -63,7 +63,7 @@ class Batches:
         for rows in order.split(self.size * max(1, at_once)):
             fetched = take(self._pixels, rows), self._labels[rows], rows
             for stored in zip(*(tensor.split(self.size) for tensor in fetched), strict=True):
-                yield stored if self.finish else self._varied(*stored, rng)
+                yield stored if self.finish else self._varied(rng, *stored)
 
     def validation_loss(self, model: nn.Module) -> float | None:
         if not len(self._validation_rows):
@@ -81,7 +81,7 @@ class Batches:
             [self._labels, as_targets(extra.labels, self._classes) if soft else extra.labels]
         )
 
-    def _varied(self, pixels: Tensor, labels: Tensor, rows: Tensor, rng: Generator) -> Batch:
+    def _varied(self, rng: Generator, pixels: Tensor, labels: Tensor, rows: Tensor) -> Batch:
         batch = Batch(to_float(pixels), as_targets(labels, self._classes), rows)
         for transform in self._job.transforms:
             batch = transform(batch, rng)

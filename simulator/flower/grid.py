@@ -1,4 +1,4 @@
-"""A Flower `Grid` whose nodes are threads of this process. Every Flower internal we use is here."""
+"""A Flower `Grid` whose nodes are threads of this process."""
 
 import uuid
 from collections.abc import Iterable, Iterator
