@@ -9,7 +9,7 @@ from PIL import Image
 
 from backfire.learning import Data, InputError
 from backfire.learning.checkpoints import open_checkpoint
-from backfire.learning.checkpoints.labels import read_labels
+from backfire.learning.checkpoints.labels import align, read_labels
 from backfire.learning.images import Shape
 from backfire.simulator import Scenario
 
@@ -76,6 +76,7 @@ def test_a_path_with_backslashes_is_found_on_any_system():
     "text",
     [
         "ant;bée;cat",
+        "ant,bée,cat,,",
         "0 ant\r\n1 bée\r\n2 cat\r\n",
         '0,"ant"\n1,"bée"\n2,"cat"',
         "{0: 'ant', 1: 'bée', 2: 'cat'}",
@@ -90,6 +91,12 @@ def test_class_names_in_their_usual_forms(text):
 def test_what_lists_no_classes_is_refused(text):
     with pytest.raises(InputError, match=r"classes\.txt"):
         read_labels(written(text, "classes.txt"))
+
+
+def test_numbered_names_still_find_their_numbered_folders():
+    names = [f"{index} sign{index}" for index in range(11)]
+    listed = read_labels(written("\n".join(names), "classes.txt"))
+    assert align(sorted(names), listed, 11)[0] == [0, 1, 10, *range(2, 10)]
 
 
 def digest(name, arrays):
@@ -113,6 +120,12 @@ def each(role, change):
 def test_arrays_under_other_names(keys):
     renamed = dict(zip(keys.split(), ARRAYS.values(), strict=True))
     assert digest("other", renamed) == digest("clean", ARRAYS)
+
+
+@pytest.mark.parametrize("spare", ["X_train", "train_x", "x_val"])
+def test_a_spare_array_changes_nothing(spare):
+    pair = {"x_train": np.tile(PIXELS, (2, 1, 1, 1)), "y_train": np.tile(LABELS, 2)}
+    assert digest("other", pair | {spare: ~pair["x_train"]}) == digest("clean", pair)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def _literal(text: str) -> Any:
 def _lines(text: str) -> tuple[str, ...]:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if len(lines) == 1:
-        lines = next(csv.reader(lines, delimiter=max(",;\t", key=text.count)))
+        lines = next(csv.reader([lines[0].rstrip(",;")], delimiter=max(",;\t", key=text.count)))
     numbered = [re.fullmatch(rf"{index}[\s,;:]+(.+)", line) for index, line in enumerate(lines)]
     names = [match[1] for match in numbered if match]
     if len(set(names)) < len(lines):  # not numbered, or the number is the name, as in "0 km"
@@ -71,6 +71,8 @@ def align(
         raise InputError(f"there are {len(of_model)} class names but the model has {count} classes")
     # ImageNet's names list synonyms. A whole name outranks a synonym.
     known = {_plain(part): i for i, name in enumerate(of_model) for part in name.split(",")}
+    # Folders may keep the numbers that `read_labels` takes off, as in "10 stop".
+    known |= {_plain(f"{index} {name}"): index for index, name in enumerate(of_model)}
     known |= {_plain(name): index for index, name in enumerate(of_model)}
     matched = {i: known[_plain(name)] for i, name in enumerate(of_data) if _plain(name) in known}
     stranger = next((name for i, name in enumerate(of_data) if i not in matched), None)

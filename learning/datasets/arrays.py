@@ -79,12 +79,15 @@ def _pairs(keys: Collection[str]) -> list[tuple[str, str]]:
     by_words = {frozenset(re.split(r"[\W_]+", key.lower())): key for key in keys}
 
     def find(roles: tuple[str, ...], *split: str) -> str | None:
+        if (usual := "_".join((roles[0], *split))) in keys:
+            return usual
         return next(filter(None, (by_words.get(frozenset({role, *split})) for role in roles)), None)
 
     def pair(*split: str) -> tuple[str | None, str | None]:
         return find(_PIXELS, *split), find(_LABELS, *split)
 
-    test = next((name for name in _TESTS if any(pair(name))), "test")
+    stand_ins = (name for name in _TESTS if all(pair(name)))
+    test = "test" if any(pair("test")) else next(stand_ins, "test")
     begun = {name: pair(name) for name in ("train", test) if any(pair(name))}
     # With more than two unnamed arrays, nothing says which are the test images.
     unnamed = ("arr_0", "arr_1") if "arr_1" in keys and "arr_2" not in keys else (None, None)
