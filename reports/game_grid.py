@@ -1,12 +1,12 @@
 """What a game's page adds to its text: the key figures, and payoffs with intervals and marks."""
 
 from collections.abc import Sequence
-from math import sqrt
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import NamedTuple
 
 from ..simulator.game import GameResult
 from ..simulator.game.solutions import played
+from ..simulator.studies.intervals import margin
 from .game_terms import Numbers, share
 from .tables import Tile
 
@@ -52,7 +52,7 @@ def grid(result: GameResult) -> dict[str, list[Square]]:
     number, attacks, defenses = Numbers(table), played(first.attacker), played(first.defender)
 
     def entry(payoffs: Sequence[float], best: bool) -> Entry:
-        doubt = f" ± {number(_margin(payoffs))}" if len(payoffs) > 1 else ""
+        doubt = f" ± {number(margin(payoffs))}" if len(payoffs) > 1 else ""
         return Entry(number(fmean(payoffs)) + doubt, best)
 
     def square(attack: str, lineup: tuple[str, ...], defense: str) -> Square:
@@ -70,10 +70,3 @@ def grid(result: GameResult) -> dict[str, list[Square]]:
         attack: [square(attack, lineup, defense) for defense in table.defenders]
         for attack, lineup in zip(table.attacks, table.lineups, strict=True)
     }
-
-
-def _margin(values: Sequence[float]) -> float:
-    """Half of Student's 95% interval."""
-    from scipy.special import stdtrit
-
-    return float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / sqrt(len(values))

@@ -1,6 +1,5 @@
 """The interference graph in a sentence, a table and a figure."""
 
-import io
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -44,13 +43,6 @@ def table(graph: "DiGraph", result: Result) -> Table:
         for (*rates, start, target), ends in sorted(rivals.items(), reverse=True)
     ]
     return Table(["Trigger of", "Lands on", "Target of", "Images", "By chance"], rows)
-
-
-def graphml(graph: "DiGraph") -> bytes:
-    from networkx import write_graphml_xml
-
-    write_graphml_xml(graph, file := io.BytesIO())
-    return file.getvalue()
 
 
 @figure(height=3.2)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import tomli_w
 
+from ..simulator.game.graphs import to_graphml
 from ..simulator.interference import interference
 from ..simulator.results import Result
 from . import audit_figures, audit_text, rivals, round_figures, round_text, run_figures, run_text
@@ -26,6 +27,7 @@ def write(result: Result, path: Path) -> None:
         audit_figures=audit_figures,
         rivals=rivals,
         graph=interference(result),
+        to_graphml=to_graphml,
         details=Table(
             ["Record", "Value"],
             [[key.replace("_", " "), _brief(value)] for key, value in details.items()],

@@ -19,6 +19,7 @@ from backfire.reports.rates import rate_of
 from backfire.reports.tables import Table
 from backfire.reports.threat import threat_model
 from backfire.simulator import PayoffTable, run, solve_game
+from backfire.simulator.game.graphs import to_graphml
 from backfire.simulator.interference import interference
 from backfire.simulator.studies.markup import Sheet
 
@@ -60,7 +61,7 @@ def test_a_trigger_that_lands_on_a_shared_target_is_split_among_its_claimants(to
     edge = {"target_class": 1, "share": 0.6, "chance": 0.2, "claimants": 2, "weight": 0.2}
     assert graph.edges[1, 2] == pytest.approx(edge)
     assert rivals.table(graph, result).rows == [["attacker 1", "bee", "2 and 3", "60.0%", "20.0%"]]
-    assert nx.parse_graphml(rivals.graphml(graph).decode()).edges["1", "3"] == pytest.approx(edge)
+    assert nx.parse_graphml(to_graphml(graph).decode()).edges["1", "3"] == pytest.approx(edge)
 
 
 @pytest.mark.parametrize(

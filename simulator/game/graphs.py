@@ -69,5 +69,5 @@ def arrows(payoffs: Payoffs) -> Iterator[tuple[int, int, str, float]]:
 def to_graphml(graph: "DiGraph") -> bytes:
     import networkx as nx
 
-    nx.write_graphml(graph, file := io.BytesIO())
+    nx.write_graphml_xml(graph, file := io.BytesIO())
     return file.getvalue()

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import sqrt
 from statistics import NormalDist, fmean, stdev
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from .axes import Label
-from .records import Record
+if TYPE_CHECKING:  # they need torch, and the page of a payoff table does not
+    from .axes import Label
+    from .records import Record
 
 _UPPER = 0.975
 
@@ -19,16 +20,20 @@ class Estimate(NamedTuple):
     runs: int
 
 
-def estimate(runs: Iterable[Record], measure: str | None) -> Estimate | None:
+def estimate(runs: Iterable["Record"], measure: str | None) -> Estimate | None:
     """Over the sound runs: the rates of a diverged or collapsed model say nothing."""
-    from scipy.special import stdtrit
-
     found = (run.measures.get(measure or "") for run in distinct(runs) if run.status == "done")
     values = [value for value in found if value is not None]
     if (count := len(values)) < 2:
         return Estimate(values[0], None, 1) if values else None
-    margin = float(stdtrit(count - 1, _UPPER)) * stdev(values) / sqrt(count)
-    return Estimate(fmean(values), margin, count)
+    return Estimate(fmean(values), margin(values), count)
+
+
+def margin(values: Sequence[float]) -> float:
+    """Half of Student's interval for their mean."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(len(values) - 1, _UPPER)) * stdev(values) / sqrt(len(values))
 
 
 def wilson(successes: float, trials: int) -> tuple[float, float]:
@@ -40,7 +45,9 @@ def wilson(successes: float, trials: int) -> tuple[float, float]:
     return max(0.0, (centre - spread) / total), min(1.0, (centre + spread) / total)
 
 
-def grouped(runs: Iterable[Record], by: Sequence[str]) -> dict[tuple[Label, ...], list[Record]]:
+def grouped(
+    runs: Iterable["Record"], by: Sequence[str]
+) -> dict[tuple["Label", ...], list["Record"]]:
     """In the order of the grid."""
     groups: dict[tuple[Label, ...], list[Record]] = defaultdict(list)
     for run in runs:
@@ -48,6 +55,6 @@ def grouped(runs: Iterable[Record], by: Sequence[str]) -> dict[tuple[Label, ...]
     return dict(groups)
 
 
-def distinct(runs: Iterable[Record]) -> list[Record]:
+def distinct(runs: Iterable["Record"]) -> list["Record"]:
     """A run that stands at two places in the grid is still one piece of evidence."""
     return list({run.key: run for run in runs}.values())
