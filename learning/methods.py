@@ -85,7 +85,7 @@ class Method(Settings):
         elif _is_method_class(given):
             given = {"kind": given.kind} if "kind" in vars(given) else {}
         elif callable(given) and not isinstance(given, Method):
-            return cls.adapt(given, _unclaimed_kind(cls.role, given))()
+            return cls.adapt(given, unclaimed_kind(cls.role, given))()
         if isinstance(given, Mapping) and "kind" in given:
             settings = {key: value for key, value in given.items() if key != "kind"}
             return cls.lookup(str(given["kind"])).model_validate(settings, context=info.context)
@@ -120,7 +120,7 @@ def _absolute(reference: str) -> str:
     return f"{existing(origin).resolve()}:{name}" if origin.endswith(".py") else reference
 
 
-def _unclaimed_kind(role: str, foreign: Any) -> str:
+def unclaimed_kind(role: str, foreign: Any) -> str:
     """Two lambdas, or a notebook's old and new class, must not answer to one kind."""
     has_name = inspect.isclass(foreign) or inspect.isfunction(foreign)
     first = _reference_to(foreign) if has_name else f"__main__:<{type(foreign).__name__}>"

@@ -11,6 +11,11 @@ from backfire.learning.training import step, train
 from backfire.learning.training.local import LocalTrainer, Stage
 
 
+@pytest.fixture(autouse=True)
+def short_jobs_are_taped_too(monkeypatch):
+    monkeypatch.setattr(step, "_FEWEST_TAPED_STEPS", 0)
+
+
 @pytest.fixture(scope="module")
 def images():
     rng = generator(0)

@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 
 from ...learning.errors import InputError
 from ...learning.layout import Layout
-from ...learning.methods import Method, _unclaimed_kind
+from ...learning.methods import Method, unclaimed_kind
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Aggregator(Method):
     @classmethod
     def _from_strategy(cls, given: Any, validate: Callable[[Any], "Aggregator"]) -> "Aggregator":
         if is_strategy(given):
-            return cls.adapt(given, _unclaimed_kind(cls.role, given))()
+            return cls.adapt(given, unclaimed_kind(cls.role, given))()
         return validate(given)
 
 

@@ -67,9 +67,11 @@ def fit(
     history: list[Epoch] = []
     best, best_loss = None, math.inf
 
-    with closing(
-        Step(model, optimizer, job.losses, batches.size, batches.finish, static=static)
-    ) as step:
+    steps = len(batches) * job.epochs_to_run(training)
+    step = Step(
+        model, optimizer, job.losses, batches.size, batches.finish, static=static, steps=steps
+    )
+    with closing(step):
         for record in run_epochs(job, step, batches, job.schedule or training.rate, seed, watcher):
             history.append(record)
             if record.validation_loss is not None and job.epochs is None:

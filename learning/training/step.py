@@ -1,5 +1,6 @@
 """One update of a model's weights."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from .optimizer import Optimizer
 
 _TINY_MODEL_PARAMETERS = 100_000
 _SMALL_MODEL_PARAMETERS = 1_000_000
+_FEWEST_TAPED_STEPS = 60  # recording costs about what this many replays save
 _MOST_LANES = 4  # beyond this, Python's lock is the limit
 _FEWEST_LANE_IMAGES = 32
 
@@ -64,6 +66,7 @@ class Step:
         *,
         static: bool,
         seedless: bool = False,
+        steps: float = math.inf,
     ) -> None:
         self.model, self.optimizer, self._totals = model, optimizer, optimizer.lr.new_zeros(2)
         plain_losses = all(term.static for term in losses)
@@ -73,9 +76,8 @@ class Step:
         self.lanes = lanes = count_lanes(model, threads, batch_size) if static else 1
         device, bf16 = device_of(model), optimizer.training.precision == "bf16"
         # A large model gains nothing from a tape, and recording one holds a whole step in memory.
-        replayed = static and (
-            device.type == "cuda" or _parameters(model) < _SMALL_MODEL_PARAMETERS
-        )
+        taped = _parameters(model) < _SMALL_MODEL_PARAMETERS and steps >= _FEWEST_TAPED_STEPS
+        replayed = static and (device.type == "cuda" or taped)
 
         @buffers_in_place(model)
         def gradients(*part: Tensor) -> tuple[Tensor, ...]:
