@@ -211,9 +211,10 @@ class OneJobFails(Defense):
 
 
 def test_a_failed_job_ends_the_run_and_stops_the_others(brief):
+    earlier = set(threading.enumerate())
     with pytest.raises(RuntimeError, match=r"'doomed' failed in round 1: ValueError: bad batch"):
         run(brief.replace(defense=OneJobFails()), workers=2)
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("client")]
+    assert not [each for each in set(threading.enumerate()) - earlier if "client" in each.name]
 
 
 def test_names_from_users_stay_text_in_the_report(brief, toy_file):

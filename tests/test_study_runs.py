@@ -224,7 +224,10 @@ print(done.to_json())
 def test_a_stopped_study_leaves_no_worker_and_resumes(base, in_process, name):
     file = write_study(base, ["none", "hang"])
     command = [sys.executable, "-m", "backfire.cli", "study", file, "--workers", "1"]
+    # A shell's background job ignores SIGINT, and so would its children.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(command, stderr=subprocess.PIPE)
+    signal.signal(signal.SIGINT, usual)
     while not Path("hanging").exists():
         assert process.poll() is None
         time.sleep(0.05)
