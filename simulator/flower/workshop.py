@@ -15,7 +15,7 @@ from ...learning.training.local import LocalTrainer, Stage
 from ..cast import Agent, Cast
 from .messages import Briefing
 
-_MOST_BYTES_ON_GPU = 2**30
+_MOST_OF_A_GPU = 1 / 8
 """A larger round waits in main memory, or the server would hold it twice as it gathers it."""
 
 
@@ -92,8 +92,8 @@ class Workshop:
 def _finished(update: Update, clients: int) -> Update:
     """Wait for the GPU, after which the trainer is free for another worker."""
     change = update.change
-    if change.nbytes * clients > _MOST_BYTES_ON_GPU:
-        return update.replace(change=change.cpu())
-    if change.is_cuda:
-        torch.cuda.current_stream(change.device).synchronize()
-    return update
+    if not change.is_cuda:
+        return update
+    room = _MOST_OF_A_GPU * torch.cuda.get_device_properties(change.device).total_memory
+    torch.cuda.current_stream(change.device).synchronize()
+    return update if change.nbytes * clients <= room else update.replace(change=change.cpu())
