@@ -5,7 +5,8 @@
 
 The job: `small-cnn`, equal IID shares, every client in every round, one local epoch of SGD at
 0.05 with momentum 0.9, batches of 32. Backfire runs its ordinary command with an empty cache, so
-its time includes scoring after each round, the stored result and the report.
+its time includes the stored result and the report. Like pfl it scores only the last round;
+`backfire-curves` and Flower score each.
 """
 
 import argparse
@@ -33,6 +34,7 @@ kind = "federated"
 rounds = {rounds}
 honest_agents = {clients}
 defender_share = 0
+evaluate_every = {every}
 """
 
 
@@ -62,9 +64,10 @@ def measured(command: list[str], folder: Path) -> tuple[float, float, dict]:
 def time_one(tool: str, data: Path, clients: int, rounds: int, seed: int) -> Timing:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if tool == "backfire":
+        if tool.startswith("backfire"):
+            every = rounds if tool == "backfire" else 1
             text = SCENARIO.format(
-                data=json.dumps(str(data)), clients=clients, rounds=rounds, seed=seed
+                data=json.dumps(str(data)), clients=clients, rounds=rounds, seed=seed, every=every
             )
             (folder / "job.toml").write_text(text, encoding="utf-8")
             command = ["-m", "backfire.cli", "run", "job.toml", "--json", "--device", "cpu"]
@@ -91,7 +94,7 @@ def main() -> None:
     print("|---" * 8 + "|")
     for clients in given.clients:
         timings: dict[str, Timing] = {}
-        for tool in ("backfire", *given.peers):
+        for tool in ("backfire", "backfire-curves", *given.peers):
             it = timings[tool] = time_one(
                 tool, given.data.resolve(), clients, given.rounds, given.seed
             )

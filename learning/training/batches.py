@@ -35,10 +35,12 @@ class Batches:
         self._labels = pool.labels if job.labels is None else job.labels
         device = pool.labels.device
         rows = torch.arange(len(pool), device=device) if job.rows is None else indices(job.rows)
-        # Drawn for the whole pool, so that no job of a run trains on another's validation rows.
-        draws = torch.rand(len(pool), generator=generator(seed, "validation")).to(device)
-        held_out = draws[rows] < training.validation_share
-        self._rows, self._validation_rows = rows[~held_out], rows[held_out]
+        self._rows, self._validation_rows = rows, rows[:0]
+        if training.validation_share:
+            # Drawn for the whole pool, so that no job of a run trains on another's validation rows.
+            draws = torch.rand(len(pool), generator=generator(seed, "validation")).to(device)
+            held_out = draws[rows] < training.validation_share
+            self._rows, self._validation_rows = rows[~held_out], rows[held_out]
         if job.extra is not None:
             self._append(job.extra)
         if not len(self._rows):
