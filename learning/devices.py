@@ -56,6 +56,9 @@ def cores() -> int:
 def torch_threads(count: int) -> Iterator[None]:
     """Give the calling thread's operations `count` threads."""
     before = torch.get_num_threads()
+    if count == before:  # setting it is slow, and holds up other threads
+        yield
+        return
     torch.set_num_threads(count)
     try:
         yield

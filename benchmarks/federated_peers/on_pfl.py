@@ -9,11 +9,12 @@ from typing import Any
 import job
 import numpy as np
 import torch
-from pfl.aggregate import SimulatedBackend
+from pfl.aggregate.simulate import SimulatedBackend
 from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
-from pfl.data import FederatedDataset, get_user_sampler
+from pfl.data.federated_dataset import FederatedDataset
+from pfl.data.sampling import get_user_sampler
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
@@ -41,8 +42,12 @@ with redirect_stdout(sys.stderr):
         NNAlgorithmParams(rounds, rounds + 1, clients, None),
         SimulatedBackend(data, data, postprocessors=[WeightByDatapoints()]),
         model,
-        NNTrainHyperParams(1, job.LEARNING_RATE, job.BATCH_SIZE),
-        NNEvalHyperParams(None),
+        NNTrainHyperParams(
+            local_num_epochs=1,
+            local_learning_rate=job.LEARNING_RATE,
+            local_batch_size=job.BATCH_SIZE,
+        ),
+        NNEvalHyperParams(local_batch_size=None),
         callbacks=[Clock()],
     )
 job.report(job.accuracy(network, file), times)

@@ -1,6 +1,6 @@
 """A client's training in a federated round. It is too short to build a model and a graph for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ class LocalTrainer:
         self._blueprint, self._device = blueprint, device
         model = blueprint.build(device=device).train()
         self.layout = Layout.of(model.network)
-        self._state = model.network.state_dict()
+        self._mirror = _Mirror(model.network.state_dict(), self.layout, device)
         static = blueprint.model.static
         seedless = static or not _draws(model, torch.zeros(2, *blueprint.shape, device=device))
 
@@ -74,8 +74,7 @@ class LocalTrainer:
         watcher: Watcher | None = None,
     ) -> Update:
         """Run a job from the global `weights`. Earlier jobs leave no trace in the result."""
-        training = (job.training or training).settle(self._device)
-        training = training.replace(threads=1, validation_share=0.0)
+        training = _local(job.training or training, self._device)  # pyright: ignore[reportArgumentType]
         job, images = to_device(job, self._device), to_device(images, self._device)
         weights = weights.to(self._device)
         batches = Batches(job, images, self._blueprint.classes, training, seed)
@@ -85,7 +84,8 @@ class LocalTrainer:
             step = self._kept_step(training, batches.size, batches.finish)  # pyright: ignore[reportArgumentType]
         step.optimizer.reset()
         step.take_totals()
-        self._load(weights)
+        self._mirror.vector.copy_(weights)
+        self._mirror.write()
 
         def rate(epoch: float) -> float:
             done = stage.round - 1 + epoch / job.epochs_to_run(training)
@@ -93,25 +93,46 @@ class LocalTrainer:
 
         after_step = self._constrainer(job.constraints, weights) if job.constraints else None
         *_, last = run_epochs(job, step, batches, job.schedule or rate, seed, watcher, after_step)
-        change = self.layout.flatten(self._state) - weights
+        change = self._mirror.read() - weights
         return Update(change=change, loss=last.loss, accuracy=last.accuracy)
-
-    def _load(self, vector: Tensor) -> None:
-        state = self.layout.unflatten(vector)
-        torch._foreach_copy_([self._state[name] for name in state], list(state.values()))
 
     def _constrainer(
         self, constraints: tuple[Constraint, ...], start: Tensor
     ) -> Callable[[], None]:
         def constrain() -> None:
-            vector, trainable = self.layout.flatten(self._state), slice(self.layout.trainable)
-            change = vector[trainable].sub_(start[trainable])
+            trainable = slice(self.layout.trainable)
+            change = self._mirror.read()[trainable].sub_(start[trainable])
             for constraint in constraints:
                 constraint(change)
             change.add_(start[trainable])
-            self._load(vector)
+            self._mirror.write()
 
         return constrain
+
+
+class _Mirror:
+    """A flat vector that is copied from and to a network's state, each in one operation."""
+
+    def __init__(self, state: Mapping[str, Tensor], layout: Layout, device: torch.device) -> None:
+        self.vector = torch.empty(layout.size, device=device)
+        self._state = [state[name] for name in layout.entries]
+        self._views = [self.vector[each.span].view(each.shape) for each in layout.entries.values()]
+        pairs = zip(self._views, self._state, strict=True)
+        self._counters = [view for view, tensor in pairs if not tensor.is_floating_point()]
+
+    def read(self) -> Tensor:
+        torch._foreach_copy_(self._views, self._state)
+        return self.vector
+
+    def write(self) -> None:
+        if self._counters:
+            torch._foreach_round_(self._counters)
+        torch._foreach_copy_(self._state, self._views)
+
+
+@lru_cache(_STEPS_KEPT)
+def _local(training: Training, device: torch.device) -> Training:
+    return training.settle(device).replace(threads=1, validation_share=0.0)
 
 
 @torch.no_grad()

@@ -155,8 +155,10 @@ class Server:
         if not requests:
             return []
         encode = encode or sharing_encoder()
+        distinct = {id(request): request for request in requests}
+        contents = {key: to_records(request, encode) for key, request in distinct.items()}
         messages = [
-            Message(to_records(request, encode), node, kind, group_id=str(self._round))
+            Message(contents[id(request)], node, kind, group_id=str(self._round))
             for request, node in zip(requests, cycle(nodes or self._nodes))
         ]
         replies = list(self._grid.send_and_receive(messages))
