@@ -1,13 +1,17 @@
 """Running a model over many images without changing it."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from .devices import keep_to_one_thread
 from .images import to_float
+
+_PART_PIXELS = 64 * 32 * 32
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -45,3 +49,20 @@ def infer(
     with evaluating(model):
         outputs = map(read or model, batches(pixels, device_of(model), batch_size))
         return torch.cat(list(outputs)).cpu()
+
+
+def infer_in_parts(model: nn.Module, pixels: Tensor) -> Tensor:
+    """`infer` with a part of the images on each core, for a model that threads can share.
+
+    Cores that share each operation wait for one another, so that one busy core slows all 30 times.
+    """
+    threads = torch.get_num_threads()
+    if threads == 1 or device_of(model).type != "cpu":
+        return infer(model, pixels)
+    parts = pixels.split(max(1, _PART_PIXELS // (pixels.shape[1] * pixels.shape[2])))
+    run = torch.no_grad()(lambda part: model(to_float(part)))
+    try:
+        with evaluating(model), ThreadPoolExecutor(threads, "part", keep_to_one_thread) as cores:
+            return torch.cat(list(cores.map(run, parts)))
+    finally:
+        torch.set_num_threads(threads)  # the workers changed new threads' default

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..learning.images import Images
-from ..learning.inference import infer
 from ..learning.seeds import generator
 from .cast import Cast
 from .metrics import rates, share
@@ -39,7 +38,7 @@ class Tracker:
         )
 
     def _answers(self, images: Images) -> Tensor:
-        return infer(self._model, images.pixels).argmax(1)
+        return self._cast.blueprint.infer(self._model, images.pixels).argmax(1)
 
     @cached_property
     def _clean(self) -> Images:

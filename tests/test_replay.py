@@ -5,7 +5,9 @@ import torch
 from torch import nn
 
 from backfire.learning import Blueprint, Images, Job, Model, QuickCnn, SmallCnn, Training
+from backfire.learning.devices import torch_threads
 from backfire.learning.graphs import Replayed
+from backfire.learning.inference import infer, infer_in_parts
 from backfire.learning.seeds import CPU, generator
 from backfire.learning.training import step, train
 from backfire.learning.training.local import LocalTrainer, Stage
@@ -133,3 +135,13 @@ def test_a_client_with_one_image_trains_a_model_whose_maps_shrink_to_a_pixel(ima
     weights = trainer.layout.flatten(blueprint.build().weights())
     update = trainer(Job(), lone, weights, Training(epochs=1), seed=0, stage=Stage(1, 2))
     assert update.change.isfinite().all() and update.change.any()
+
+
+def test_inference_in_parts_equals_plain_inference(images):
+    model = Blueprint(model=QuickCnn(width=8), shape=images.shape, classes=5).build().train()
+    pixels = images.pixels.repeat(3, 1, 1, 1)
+    with torch_threads(3):
+        in_parts = infer_in_parts(model, pixels)
+        assert torch.get_num_threads() == 3
+    torch.testing.assert_close(in_parts, infer(model, pixels))
+    assert model.training

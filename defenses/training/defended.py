@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...learning.inference import infer
 from ...learning.models import Blueprint, Classifier
 from ...learning.models.ceilings import load_weights
 from ...learning.packing import Array, Weights
@@ -68,7 +67,7 @@ class Defended(Settings):
         pixels = pixels.to(device)
         total, count = torch.zeros(()), 0
         for model in self._loaded(iter(answering), device):
-            total, count = total + infer(model, pixels).softmax(1), count + 1
+            total, count = total + self.blueprint.infer(model, pixels).softmax(1), count + 1
         return total / count
 
     def only(self, blends: Sequence[Blend]) -> "Defended":

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..images import Shape
+from ..inference import infer, infer_in_parts
 from ..methods import Method, is_built_in
 from ..seeds import CPU, global_generator
 from ..settings import Settings
@@ -98,6 +99,10 @@ class Blueprint(Settings):
             load_weights(classifier.network, weights)
         classifier.to(device).eval()
         return classifier if classifier.contiguous else _channels_last(classifier)
+
+    def infer(self, classifier: Classifier, pixels: Tensor) -> Tensor:
+        """Logits for stored pixels from a classifier that this built, the quickest safe way."""
+        return (infer_in_parts if self.model.static else infer)(classifier, pixels)
 
     @torch.no_grad()
     def _tried(self) -> Classifier:
