@@ -111,23 +111,27 @@ class LocalTrainer:
 
 
 class _Mirror:
-    """A flat vector that is copied from and to a network's state, each in one operation."""
+    """A flat vector that is copied from and to a network's state, in a few operations."""
 
     def __init__(self, state: Mapping[str, Tensor], layout: Layout, device: torch.device) -> None:
         self.vector = torch.empty(layout.size, device=device)
-        self._state = [state[name] for name in layout.entries]
-        self._views = [self.vector[each.span].view(each.shape) for each in layout.entries.values()]
-        pairs = zip(self._views, self._state, strict=True)
-        self._counters = [view for view, tensor in pairs if not tensor.is_floating_point()]
+        # Apart by type, since a GPU's joint copy expects one type in each list.
+        self._groups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for name, (shape, dtype, span) in layout.entries.items():
+            views, tensors = self._groups.setdefault(dtype, ([], []))
+            views.append(self.vector[span].view(shape))
+            tensors.append(state[name])
 
     def read(self) -> Tensor:
-        torch._foreach_copy_(self._views, self._state)
+        for views, tensors in self._groups.values():
+            torch._foreach_copy_(views, tensors)
         return self.vector
 
     def write(self) -> None:
-        if self._counters:
-            torch._foreach_round_(self._counters)
-        torch._foreach_copy_(self._state, self._views)
+        for dtype, (views, tensors) in self._groups.items():
+            if not dtype.is_floating_point:
+                torch._foreach_round_(views)
+            torch._foreach_copy_(tensors, views)
 
 
 @lru_cache(_STEPS_KEPT)
