@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from in_process import run_studies_in_process
 from manual import PAGES, ROOT, blocks, set_up_reader
 from PIL import Image
 from torch import nn
@@ -26,7 +27,6 @@ from backfire.learning.images import to_float
 from backfire.learning.models import QuickCnn
 from backfire.learning.seeds import generator, global_generator
 from backfire.simulator import Scenario
-from backfire.simulator.studies import running
 
 WITH_PYTHON = {name: page for name, page in PAGES.items() if blocks(page, "python")}
 del WITH_PYTHON["docs/extending.md"]  # test_extending.py follows it at full size
@@ -60,13 +60,8 @@ def shrunk(few_digits, tmp_path_factory, monkeypatch):
             scenario.replace(model=model, training=scenario.training.replace(epochs=1)), device
         )
 
-    def in_this_process(work, tasks, devices):
-        while tasks:
-            task = tasks.popleft()
-            yield task, work(task, devices[0])
-
     monkeypatch.setattr(Scenario, "settle", briefly)
-    monkeypatch.setattr(running, "in_processes", in_this_process)
+    run_studies_in_process(monkeypatch)
     monkeypatch.setattr(sources, "_sample", lambda images, count, _: images[:count])
     monkeypatch.setattr(inversion, "_FIRST_STEPS", 1)
     monkeypatch.setattr(inversion, "_SECOND_STEPS", 1)

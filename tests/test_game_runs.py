@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from in_process import run_studies_in_process
 
 from backfire.defenses import CutMix
 from backfire.defenses.detectors import Audited
@@ -11,7 +12,7 @@ from backfire.simulator import Game, Study, Utility, load_game, run, solve_game
 from backfire.simulator.documents import built_in_documents
 from backfire.simulator.game import preview_game
 from backfire.simulator.game.utility import Facts
-from backfire.simulator.studies import running, tasks
+from backfire.simulator.studies import tasks
 from backfire.simulator.studies.plans import run_key
 
 ATTACKS = {"abstain": {"poison_rate": 0}, "patch": {}}
@@ -22,16 +23,8 @@ DEFENSES = {"none": {}, "ruin": {"training.lr": 1e30}}
 def in_this_process():
     """Workers take seconds to start, and the tests of studies cover them."""
 
-    def one_by_one(work, waiting, seats):
-        while waiting:
-            task = waiting.popleft()
-            try:
-                yield task, work(task, seats[0])
-            except RuntimeError as error:
-                yield task, error
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(running, "in_processes", one_by_one)
+        run_studies_in_process(patch, RuntimeError)
         yield
 
 

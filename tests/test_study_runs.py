@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tomli_w
+from in_process import run_studies_in_process
 from typer.testing import CliRunner
 
 from backfire.cli import app
 from backfire.learning.errors import InputError
 from backfire.simulator import Study, load_result, run, study
-from backfire.simulator.studies import preview, running
+from backfire.simulator.studies import preview
 from backfire.simulator.studies.store import Slot
 
 DEFENSE = """
@@ -50,15 +51,7 @@ def base(toy):
 def in_process(monkeypatch):
     """Spares a test the seconds that a worker takes to start."""
 
-    def serially(work, tasks, devices):
-        while tasks:
-            task = tasks.popleft()
-            try:
-                yield task, work(task, devices[0])
-            except Exception as error:
-                yield task, error
-
-    monkeypatch.setattr(running, "in_processes", serially)
+    run_studies_in_process(monkeypatch, Exception)
 
 
 def news(settings, **options):
